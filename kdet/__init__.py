@@ -1,0 +1,61 @@
+"""Classic object detectors for TensorFlow and Keras 3.
+
+Names load on first use, so importing kdet does not start Keras or TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kdet.errors import InputError as InputError
+from kdet.registration import register_with_keras
+
+if TYPE_CHECKING:
+    from kdet import augment as augment
+    from kdet import losses as losses
+    from kdet.detectors.base import Detector as Detector
+    from kdet.detectors.retinanet import RetinaNet as RetinaNet
+    from kdet.evaluation.callback import MeanAveragePrecision as MeanAveragePrecision
+    from kdet.factory import build as build
+    from kdet.factory import build_backbone as build_backbone
+    from kdet.factory import load_model as load_model
+    from kdet.pipelines.evaluate import evaluate as evaluate
+    from kdet.pipelines.export import export as export
+    from kdet.pipelines.formats import load_dataset as load_dataset
+    from kdet.pipelines.inputs import batches as batches
+    from kdet.pipelines.predict import predict as predict
+    from kdet.pipelines.results import evaluate_results as evaluate_results
+    from kdet.pipelines.train import train as train
+
+__version__ = "0.1.0"
+
+_SUBPACKAGES = ("augment", "losses")
+_HOMES = {
+    "Detector": "detectors.base",
+    "MeanAveragePrecision": "evaluation.callback",
+    "RetinaNet": "detectors.retinanet",
+    "batches": "pipelines.inputs",
+    "build": "factory",
+    "build_backbone": "factory",
+    "evaluate": "pipelines.evaluate",
+    "evaluate_results": "pipelines.results",
+    "export": "pipelines.export",
+    "load_dataset": "pipelines.formats",
+    "load_model": "factory",
+    "predict": "pipelines.predict",
+    "train": "pipelines.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"kdet.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"kdet.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'kdet' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_SUBPACKAGES, *_HOMES})
+
+
+register_with_keras()

@@ -1,0 +1,9 @@
+"""Batched augmentation that runs inside the training step."""
+
+import keras  # noqa: F401  (first: see kdet.registration)
+
+from kdet.augment.base import Augmentation
+from kdet.augment.color import ColorJitter
+from kdet.augment.geometry import FlipScaleCrop
+
+__all__ = ["Augmentation", "ColorJitter", "FlipScaleCrop"]

@@ -1,0 +1,29 @@
+"""What every augmentation layer shares."""
+
+from typing import Any
+
+import keras
+
+from kdet.ops.types import Batch, Tensor
+
+
+class Augmentation(keras.layers.Layer):
+    """A layer from `Batch` to `Batch` that keeps every shape and draws afresh for each image.
+
+    Detectors call these in training only. They work in float32 whatever the global policy is.
+    """
+
+    def __init__(self, seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        self.seed = seed
+        self.generator = keras.random.SeedGenerator(seed)
+        self.built = True
+
+    def draw(self, batch: Batch, count: int) -> list[Tensor]:
+        """`count` vectors [B], uniform in [0, 1)."""
+        shape = (count, keras.ops.shape(batch.images)[0])
+        values = keras.random.uniform(shape, dtype="float32", seed=self.generator)
+        return keras.ops.unstack(values, num=count)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "seed": self.seed}

@@ -1,0 +1,189 @@
+"""The base class of every detector."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from kdet.augment.base import Augmentation
+from kdet.augment.color import ColorJitter
+from kdet.augment.geometry import FlipScaleCrop
+from kdet.detectors.precision import computing_in, resolve_precision, set_precision
+from kdet.errors import InputError
+from kdet.ops.boxes import clip
+from kdet.ops.indexing import gather
+from kdet.ops.nms import suppress, top_candidates
+from kdet.ops.types import PADDING, Batch, Tensor
+
+FORMAT_VERSION = 1
+
+
+class Detector(keras.Model):
+    """A functional network, and what it takes to train it with `fit` and read boxes from it.
+
+    A family supplies `loss_terms` and `candidates`. This class augments, logs the named losses,
+    suppresses and serialises.
+
+    `x` is RGB [B, H, W, 3] in 0 to 255. `y` is a dict of "boxes" [B, M, 4] in the pixels of `x` and
+    "labels" [B, M], padded with -1, and optionally the flags "crowd" and "difficult" [B, M].
+
+    Args:
+        network: Gives raw outputs from images. It stays available as `detector.network`.
+        image_size: The side, or height and width, that pictures are letterboxed to.
+        augmentation: Layers applied in training. Default: `ColorJitter` and `FlipScaleCrop`.
+        precision: Of the training step. Inference is always float32, so that a model gives the
+            same boxes on every machine and through every interface.
+        max_candidates: How many pairs of box and class enter non-maximum suppression.
+        trained_on: Where kdet had to split a dataset itself, the keys of the training images,
+            separated by spaces. Evaluation leaves those images out.
+    """
+
+    loss_names: ClassVar[tuple[str, ...]]
+    size_multiple: ClassVar[int] = 32
+
+    def __init__(
+        self,
+        network: keras.Model,
+        class_names: Sequence[str],
+        image_size: int | Sequence[int] = 640,
+        augmentation: Sequence[Augmentation] | None = None,
+        precision: str = "auto",
+        score_threshold: float = 0.05,
+        nms_threshold: float = 0.5,
+        max_detections: int = 100,
+        max_candidates: int = 3000,
+        trained_on: str = "",
+        name: str | None = None,
+    ) -> None:
+        # `compile` reads this policy to add loss scaling. Autocasting would round coordinates.
+        super().__init__(name=name, dtype=resolve_precision(precision), autocast=False)
+        names = [str(class_name) for class_name in class_names]
+        if isinstance(class_names, str) or not names or len(set(names)) < len(names):
+            raise InputError(f"class_names must be a list of distinct names, not {class_names!r}")
+        height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+        self._check_size(height, width)
+        set_precision(network, "float32")
+        self.network = network
+        self.class_names = names
+        self.image_size = (height, width)
+        if augmentation is None:
+            augmentation = [ColorJitter(), FlipScaleCrop()]
+        self.augmentation = list(augmentation)
+        self.precision = precision
+        self.score_threshold = score_threshold
+        self.nms_threshold = nms_threshold
+        self.max_detections = max_detections
+        self.max_candidates = max_candidates
+        self.trained_on = trained_on
+        self.loss_means = [
+            keras.metrics.Mean(name=term, dtype="float32") for term in self.loss_names
+        ]
+        self._shortlist_on_batch: Any = None
+        self.built = True
+
+    def loss_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
+        """Forward, assign and score: a float32 scalar for each of `loss_names`."""
+        raise NotImplementedError
+
+    def candidates(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Forward and decode: boxes [B, A, 4] and class scores [B, A, K]."""
+        raise NotImplementedError
+
+    def shortlist(self, images: Tensor) -> dict[str, Tensor]:
+        """The best "boxes", "scores" and "labels" [B, N], clipped and sorted but not suppressed."""
+        self._check_size(*images.shape[1:3])
+        best = top_candidates(*self.candidates(ops.cast(images, "float32")), self.max_candidates)
+        return {**best, "boxes": clip(best["boxes"], *images.shape[1:3])}
+
+    def shortlist_on_batch(self, images: Tensor) -> dict[str, Any]:
+        """`shortlist` as a compiled step that returns NumPy arrays, like `predict_on_batch`."""
+        if self._shortlist_on_batch is None:
+            # Holding the bound method, not the model, keeps it out of this one's layers.
+            self._shortlist_on_batch = _Shortlist(self).predict_on_batch
+        return self._shortlist_on_batch(images)
+
+    def call(self, images: Tensor, training: bool = False) -> dict[str, Tensor]:
+        """Padded "boxes" [B, D, 4], "scores" and "labels" [B, D], and their "count" [B].
+
+        With `training` there are none: that forward pass needs `y`, so `compute_loss` runs it.
+        """
+        if training:
+            return {}
+        best = self.shortlist(images)
+        confident = best["scores"] > self.score_threshold
+        rows = suppress(
+            best["boxes"], best["labels"], confident, self.nms_threshold, self.max_detections
+        )
+        found = rows >= 0
+        kept = {key: gather(values, ops.maximum(rows, 0)) for key, values in best.items()}
+        return {
+            "boxes": ops.where(found[..., None], kept["boxes"], 0.0),
+            "scores": ops.where(found, kept["scores"], 0.0),
+            "labels": ops.where(found, kept["labels"], PADDING),
+            "count": ops.sum(ops.cast(found, "int32"), axis=1),
+        }
+
+    def compute_loss(
+        self,
+        x: Tensor = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Tensor = None,
+        training: bool = True,
+    ) -> Tensor:
+        if getattr(self, "loss", None) is not None:
+            raise InputError("a detector takes its loss in the constructor, not in compile()")
+        if sample_weight is not None:
+            raise InputError("detectors do not take sample or class weights")
+        self._check_size(*x.shape[1:3])
+        batch = Batch.from_xy(x, y)
+        for layer in self.augmentation if training else ():
+            batch = layer(batch)
+        with computing_in(self.network, self.dtype_policy.name):
+            terms = self.loss_terms(batch, training)
+        for mean in self.loss_means:
+            mean.update_state(terms[mean.name], sample_weight=ops.shape(x)[0])
+        penalties = (ops.cast(penalty, "float32") for penalty in self.network.losses)
+        return sum(terms.values()) + sum(penalties)
+
+    def _check_size(self, height: int | None, width: int | None) -> None:
+        if any(not side or side < 0 or side % self.size_multiple for side in (height, width)):
+            raise InputError(
+                f"image height and width must be fixed multiples of {self.size_multiple}, "
+                f"not {height} and {width}"
+            )
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "name": self.name,
+            "class_names": list(self.class_names),
+            "image_size": list(self.image_size),
+            "augmentation": keras.saving.serialize_keras_object(list(self.augmentation)),
+            "precision": self.precision,
+            "score_threshold": self.score_threshold,
+            "nms_threshold": self.nms_threshold,
+            "max_detections": self.max_detections,
+            "max_candidates": self.max_candidates,
+            "trained_on": self.trained_on,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Detector":
+        config = dict(config)
+        if (version := config.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(f"the model has format version {version}; upgrade kdet to open it")
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+class _Shortlist(keras.Model):
+    """Lets Keras compile `Detector.shortlist` in the way that suits the backend and device."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__(name="shortlist", autocast=False)
+        self.detector = detector
+        self.built = True
+
+    def call(self, images: Tensor) -> dict[str, Tensor]:
+        return self.detector.shortlist(images)

@@ -1,0 +1,72 @@
+"""Which precision to train in, and switching a network to it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import keras
+
+from kdet.errors import InputError
+
+PRECISIONS = ("float32", "mixed_bfloat16", "mixed_float16")
+
+
+def resolve_precision(precision: str) -> str:
+    """Turn "auto" into Keras's global policy if that is mixed, or else this machine's fastest."""
+    if precision in PRECISIONS:
+        return precision
+    if precision != "auto":
+        raise InputError(f"unknown precision {precision!r}; use auto, {', '.join(PRECISIONS)}")
+    if (chosen := keras.config.dtype_policy().name).startswith("mixed"):
+        return chosen
+    if (capability := _gpu_capability()) is not None:
+        if capability >= 8:
+            return "mixed_bfloat16"
+        return "mixed_float16" if capability >= 7 else "float32"
+    return "mixed_bfloat16" if _cpu_has_bfloat16() else "float32"
+
+
+def _gpu_capability() -> float | None:
+    """The first GPU's CUDA compute capability: 0 for other makes, `None` without a GPU."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        for gpu in tf.config.get_visible_devices("GPU"):
+            return tf.config.experimental.get_device_details(gpu).get("compute_capability", [0])[0]
+    elif keras.backend.backend() == "jax":
+        import jax
+
+        if (device := jax.devices()[0]).platform == "gpu":
+            capability = str(getattr(device, "compute_capability", ""))
+            return float(capability) if capability[:1].isdigit() else 0
+    return None
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Only oneDNN's kernels, on processors with the instructions, beat float32."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return (
+        keras.backend.backend() == "tensorflow"
+        and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
+        and cpuinfo.exists()
+        and "avx512_bf16" in cpuinfo.read_text()
+    )
+
+
+def set_precision(model: keras.Model, precision: str) -> None:
+    for layer in model.layers:
+        if isinstance(layer, keras.Model):
+            set_precision(layer, precision)
+        else:
+            layer.dtype_policy = precision
+
+
+@contextmanager
+def computing_in(model: keras.Model, precision: str) -> Iterator[None]:
+    """Trace `model` in `precision`, and leave it in float32."""
+    set_precision(model, precision)
+    try:
+        yield
+    finally:
+        set_precision(model, "float32")

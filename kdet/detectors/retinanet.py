@@ -1,0 +1,91 @@
+"""RetinaNet (Lin et al., 2017)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kdet.detectors.anchor_based import AnchorDetector
+from kdet.losses.multitask import MultiTaskLoss
+from kdet.networks.fpn import coarse_levels, feature_pyramid
+from kdet.networks.heads import shared_tower
+from kdet.ops.anchors import anchor_grid, anchor_shapes
+from kdet.ops.matching import match
+from kdet.ops.types import Batch, Tensor
+
+STRIDES = (8, 16, 32, 64, 128)
+CLASS_PRIOR = 0.01
+
+
+@keras.saving.register_keras_serializable("kdet")
+class RetinaNet(AnchorDetector):
+    """A feature pyramid from P3 to P7 with two shared towers. Defaults are the paper's.
+
+    One departure: candidates for suppression are the best of all levels together, where the paper
+    takes 1,000 from each.
+
+    Args:
+        backbone: From RGB in 0 to 255 to a dict with "C3", "C4" and "C5", of strides 8, 16 and 32.
+        loss: Default: focal loss and smooth L1.
+        width: Channels in the pyramid and the towers.
+        depth: Hidden convolutions in each tower.
+        anchor_size: Side of the smallest anchor on P3. It doubles with each level.
+        anchor_scales: Multiples of that side.
+        anchor_ratios: Height over width.
+        **kwargs: See `Detector`.
+    """
+
+    def __init__(
+        self,
+        class_names: Sequence[str],
+        backbone: keras.Model,
+        loss: MultiTaskLoss | None = None,
+        width: int = 256,
+        depth: int = 4,
+        anchor_size: float = 32.0,
+        anchor_scales: Sequence[float] = (1.0, 2 ** (1 / 3), 2 ** (2 / 3)),
+        anchor_ratios: Sequence[float] = (0.5, 1.0, 2.0),
+        **kwargs: Any,
+    ) -> None:
+        images = keras.Input((None, None, 3), name="images")
+        features = backbone(images)
+        pyramid = feature_pyramid(features, width, lowest=3) | coarse_levels(features["C5"], width)
+        per_cell = len(anchor_scales) * len(anchor_ratios)
+        prior = math.log(CLASS_PRIOR / (1 - CLASS_PRIOR))
+        outputs = {
+            name: shared_tower(pyramid.values(), depth, per_cell, values, name, bias)
+            for name, values, bias in (
+                ("class_logits", len(class_names), prior),
+                ("box_deltas", 4, 0),
+            )
+        }
+        network = keras.Model(images, outputs, name="network")
+        super().__init__(network, class_names, loss or MultiTaskLoss(), **kwargs)
+        self.backbone_name = backbone.name
+        self.width = width
+        self.depth = depth
+        self.anchor_size = anchor_size
+        self.anchor_scales = tuple(anchor_scales)
+        self.anchor_ratios = tuple(anchor_ratios)
+
+    def anchors(self, image_size: tuple[int, int]) -> np.ndarray:
+        sides = [self.anchor_size * scale for scale in self.anchor_scales]
+        shapes = anchor_shapes(sides, self.anchor_ratios) / STRIDES[0]
+        return np.concatenate([anchor_grid(image_size, s, shapes * s) for s in STRIDES])
+
+    def match(self, anchors: Tensor, batch: Batch) -> Tensor:
+        return match(anchors, batch, positive_iou=0.5, background_iou=0.4)
+
+    def get_config(self) -> dict[str, Any]:
+        backbone = self.network.get_layer(self.backbone_name)
+        return {
+            **super().get_config(),
+            "backbone": keras.saving.serialize_keras_object(backbone),
+            "width": self.width,
+            "depth": self.depth,
+            "anchor_size": self.anchor_size,
+            "anchor_scales": list(self.anchor_scales),
+            "anchor_ratios": list(self.anchor_ratios),
+        }

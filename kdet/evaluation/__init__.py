@@ -1,0 +1,1 @@
+"""Average precision, and the Keras callback that reports it."""

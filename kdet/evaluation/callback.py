@@ -1,0 +1,66 @@
+"""Validation mAP during `model.fit`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kdet.errors import InputError
+from kdet.evaluation.metrics import find_metric
+from kdet.evaluation.types import Detections, Truth, box_areas
+
+ARRAY_BATCH_SIZE = 8
+
+
+class MeanAveragePrecision(keras.callbacks.Callback):
+    """Adds "val_AP" and "val_AP50" to the epoch's logs. List it before callbacks that read them.
+
+    Args:
+        data: Batches `(x, y)` that can be iterated again and again, or one tuple `(x, y)` of
+            arrays. An "extent" [B, 2] in `y`, the height and width that a letterboxed picture
+            covers, clips its detections.
+        metric: "coco", "voc07" or "voc".
+        every: Epochs between validations. The first and the last are always validated.
+    """
+
+    def __init__(self, data: Any, metric: str = "coco", every: int = 1) -> None:
+        super().__init__()
+        self.data = data
+        self.metric = find_metric(metric)
+        self.every = every
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        if logs is None or (epoch % self.every and epoch + 1 < self.params["epochs"]):
+            return
+        pairs = [
+            pair
+            for x, y in self._batches()
+            for pair in _unpad(y, self.model.predict_on_batch(np.asarray(x)))
+        ]
+        if not pairs:
+            raise InputError("the validation data is empty, or a generator that is used up")
+        truths, detections = zip(*pairs, strict=True)
+        figures = self.metric(truths, detections, self.model.class_names)
+        logs.update({f"val_{name}": figures[name] or 0.0 for name in ("AP", "AP50")})
+
+    def _batches(self) -> Iterable[tuple[Any, Mapping[str, Any]]]:
+        if not (isinstance(self.data, tuple) and isinstance(self.data[-1], Mapping)):
+            return self.data
+        x, y = self.data
+        cuts = (slice(n, n + ARRAY_BATCH_SIZE) for n in range(0, len(x), ARRAY_BATCH_SIZE))
+        return ((x[cut], {key: values[cut] for key, values in y.items()}) for cut in cuts)
+
+
+def _unpad(
+    y: Mapping[str, Any], output: Mapping[str, np.ndarray]
+) -> Iterator[tuple[Truth, Detections]]:
+    y = {key: np.asarray(values) for key, values in y.items()}
+    unflagged = np.zeros(y["labels"].shape, bool)
+    crowd, difficult = (y.get(flag, unflagged).astype(bool) for flag in ("crowd", "difficult"))
+    for n, (boxes, labels) in enumerate(zip(y["boxes"], y["labels"].astype(int), strict=True)):
+        truth = Truth(boxes, labels, crowd[n], difficult[n], box_areas(boxes))
+        found = Detections(output["boxes"][n], output["scores"][n], output["labels"][n])
+        if "extent" in y:
+            found = found._replace(boxes=np.minimum(found.boxes, np.tile(y["extent"][n][::-1], 2)))
+        yield truth.select(labels >= 0), found.select(box_areas(found.boxes) > 0)

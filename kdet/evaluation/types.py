@@ -1,0 +1,29 @@
+"""One image's truth and detections, as NumPy arrays without padding."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Truth(NamedTuple):
+    boxes: np.ndarray  # [n, 4] xyxy
+    labels: np.ndarray  # [n] indices into the class list
+    crowd: np.ndarray  # [n] bool: a region of many objects, where detections count neither way
+    difficult: np.ndarray  # [n] bool: one object that need not be found
+    areas: np.ndarray  # [n] what COCO's size ranges go by: the mask's area if known, else the box's
+
+    def select(self, rows: np.ndarray) -> "Truth":
+        return Truth(*(field[rows] for field in self))
+
+
+class Detections(NamedTuple):
+    boxes: np.ndarray  # [n, 4] xyxy
+    scores: np.ndarray  # [n]
+    labels: np.ndarray  # [n]
+
+    def select(self, rows: np.ndarray | slice) -> "Detections":
+        return Detections(*(field[rows] for field in self))
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    return np.prod(np.maximum(boxes[..., 2:] - boxes[..., :2], 0), axis=-1)

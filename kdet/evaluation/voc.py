@@ -1,0 +1,68 @@
+"""PASCAL VOC's average precision at IoU 0.5."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kdet.evaluation.types import Detections, Truth, box_areas
+
+MIN_IOU = 0.5
+
+
+def voc_metrics(
+    truths: Sequence[Truth],
+    detections: Sequence[Detections],
+    class_names: Sequence[str],
+    eleven_point: bool = False,
+) -> dict[str, Any]:
+    """VOC2010+ AP, or VOC07's with `eleven_point`. "AP" and "AP50" are the same figure."""
+    outcomes = [_match(truth, found) for truth, found in zip(truths, detections, strict=True)]
+    hit, counted = (np.concatenate(column) for column in zip(*outcomes, strict=True))
+    scores = np.concatenate([found.scores for found in detections])
+    labels = np.concatenate([found.labels for found in detections])
+    wanted = np.concatenate([truth.labels[~(truth.crowd | truth.difficult)] for truth in truths])
+    ranked = np.argsort(-scores, kind="stable")
+    ranked = ranked[counted[ranked]]
+    hit, labels = hit[ranked], labels[ranked]
+
+    totals = np.bincount(wanted, minlength=len(class_names))
+    aps = [
+        _average_precision(hit[labels == label], total, eleven_point) if total else None
+        for label, total in enumerate(totals)
+    ]
+    known = [ap for ap in aps if ap is not None]
+    mean = sum(known) / len(known) if known else None
+    per_class = {name: {"AP": ap, "AP50": ap} for name, ap in zip(class_names, aps, strict=True)}
+    return {"AP": mean, "AP50": mean, "per_class": per_class}
+
+
+def _match(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
+    """For each detection: is it a true positive, and does it count at all?"""
+    hit = np.zeros(len(found.scores), bool)
+    if not len(truth.labels):
+        return hit, ~hit
+    a, b = found.boxes[:, None].astype(float), truth.boxes[None]
+    low, high = np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])
+    shared = box_areas(np.concatenate([low, high], axis=-1))
+    shared *= found.labels[:, None] == truth.labels
+    iou = np.where(truth.crowd, 0, shared / np.maximum(box_areas(a) + box_areas(b) - shared, 1e-12))
+    in_crowd = (truth.crowd & (shared > 0) & (shared >= MIN_IOU * box_areas(a))).any(axis=1)
+
+    best, matched = iou.argmax(axis=1), iou.max(axis=1) >= MIN_IOU
+    ignored = np.where(matched, truth.difficult[best], in_crowd)
+    ranked = np.argsort(-found.scores, kind="stable")
+    claims = ranked[(matched & ~ignored)[ranked]]
+    hit[claims[np.unique(best[claims], return_index=True)[1]]] = True  # the first claim wins
+    return hit, ~ignored
+
+
+def _average_precision(hit: np.ndarray, total: int, eleven_point: bool) -> float:
+    found = np.cumsum(hit)
+    precision = found / np.arange(1, len(hit) + 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    if not eleven_point:
+        return float(envelope[hit].sum() / total)
+    # Whole numbers, since a recall of 3/10 falls short of 3 * 0.1 in floating point.
+    reached = np.searchsorted(found * 10, np.arange(11) * total)
+    return float(np.append(envelope, 0.0)[reached].mean())

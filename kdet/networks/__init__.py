@@ -1,0 +1,3 @@
+"""Functional graphs that know nothing of boxes."""
+
+import keras  # noqa: F401  (first: see kdet.registration)

@@ -1,0 +1,74 @@
+"""Convolution and batch norm as one layer."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from kdet.ops.types import Tensor
+
+EPSILON = 1e-5  # PyTorch's and Darknet's; Keras defaults to 1e-3
+
+
+@keras.saving.register_keras_serializable("kdet")
+class ConvNorm(keras.layers.Layer):
+    """A convolution, padded equally on all sides as in PyTorch, then batch norm.
+
+    Whenever the statistics are fixed (in inference, in a layer that is not trainable, or with
+    `frozen_norm`), the norm is folded into the kernel and costs no pass over the activations.
+    Weights are ordered kernel, gamma, beta, mean, variance.
+    """
+
+    def __init__(
+        self, filters: int, size: int, stride: int = 1, frozen_norm: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.filters = filters
+        self.size = size
+        self.stride = stride
+        self.frozen_norm = frozen_norm
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        shape = (self.size, self.size, input_shape[-1], self.filters)
+        self.kernel = self.add_weight(shape, "he_normal", name="kernel", autocast=False)
+
+        def vector(name: str, initializer: str, trainable: bool) -> keras.Variable:
+            return self.add_weight(
+                (self.filters,), initializer, trainable=trainable, name=name, autocast=False
+            )
+
+        self.gamma = vector("gamma", "ones", not self.frozen_norm)
+        self.beta = vector("beta", "zeros", not self.frozen_norm)
+        self.moving_mean = vector("moving_mean", "zeros", False)
+        self.moving_variance = vector("moving_variance", "ones", False)
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if training and self.trainable and not self.frozen_norm:
+            outputs = ops.cast(self._convolve(inputs, self.kernel), "float32")
+            mean, variance = ops.moments(outputs, axes=[0, 1, 2])
+            self.moving_mean.assign(0.9 * self.moving_mean + 0.1 * mean)
+            self.moving_variance.assign(0.9 * self.moving_variance + 0.1 * variance)
+            scale, bias = self._affine(mean, variance)
+            return ops.cast(outputs * scale + bias, self.compute_dtype)
+        scale, bias = self._affine(self.moving_mean, self.moving_variance)
+        return self._convolve(inputs, self.kernel * scale) + ops.cast(bias, self.compute_dtype)
+
+    def _affine(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        scale = self.gamma * ops.rsqrt(variance + EPSILON)
+        return scale, self.beta - mean * scale
+
+    def _convolve(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        kernel = ops.cast(kernel, self.compute_dtype)
+        if self.stride == 1 or self.size == 1:
+            return ops.conv(inputs, kernel, self.stride, "same", "channels_last")
+        side = (self.size // 2, self.size // 2)
+        padded = ops.pad(inputs, ((0, 0), side, side, (0, 0)))
+        return ops.conv(padded, kernel, self.stride, "valid", "channels_last")
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        sides = (side and -(-side // self.stride) for side in input_shape[1:3])
+        return (input_shape[0], *sides, self.filters)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("filters", "size", "stride", "frozen_norm")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

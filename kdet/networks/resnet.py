@@ -1,0 +1,62 @@
+"""ResNet (He et al., 2016), with the stride on the 3x3 convolution as in timm and torchvision."""
+
+from functools import partial
+
+import keras
+from keras import layers
+
+from kdet.networks.conv_norm import ConvNorm
+from kdet.ops.types import Tensor
+
+# name: (blocks in each stage, bottleneck blocks)
+RESNETS = {
+    "resnet18": ((2, 2, 2, 2), False),
+    "resnet34": ((3, 4, 6, 3), False),
+    "resnet50": ((3, 4, 6, 3), True),
+    "resnet101": ((3, 4, 23, 3), True),
+}
+IMAGENET_MEAN = (123.675, 116.28, 103.53)
+IMAGENET_STD = (58.395, 57.12, 57.375)
+
+
+def resnet(name: str, frozen_norm: bool = False, frozen_stages: int = 0) -> keras.Model:
+    """A backbone with random weights, from RGB in 0 to 255 to {"C2", "C3", "C4", "C5"}.
+
+    `frozen_stages` counts from the stem: 2 freezes the stem and C2. Layers carry PyTorch's names,
+    with "-" in place of ".".
+    """
+    depths, bottleneck = RESNETS[name]
+    images = keras.Input((None, None, 3), name="images")
+    x = layers.Rescaling(
+        scale=[1 / std for std in IMAGENET_STD],
+        offset=[-mean / std for mean, std in zip(IMAGENET_MEAN, IMAGENET_STD, strict=True)],
+    )(images)
+    x = ConvNorm(64, 7, 2, frozen_norm, trainable=frozen_stages < 1, name="conv1")(x)
+    x = layers.ReLU()(x)
+    x = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))  # after ReLU, 0 is a safe padding
+
+    features = {}
+    for stage, depth in enumerate(depths, start=1):
+        conv = partial(ConvNorm, frozen_norm=frozen_norm, trainable=frozen_stages <= stage)
+        for index in range(depth):
+            stride = 2 if stage > 1 and index == 0 else 1
+            x = _block(x, conv, 32 * 2**stage, stride, bottleneck, f"layer{stage}-{index}")
+        features[f"C{stage + 1}"] = x
+    return keras.Model(images, features, name=name)
+
+
+def _block(
+    x: Tensor, conv: "partial[ConvNorm]", width: int, stride: int, bottleneck: bool, name: str
+) -> Tensor:
+    if bottleneck:
+        plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+    else:
+        plan = [(width, 3, stride), (width, 3, 1)]
+    branch = x
+    for number, shape in enumerate(plan, start=1):
+        branch = conv(*shape, name=f"{name}-conv{number}")(branch)
+        if number < len(plan):
+            branch = layers.ReLU()(branch)
+    if stride > 1 or x.shape[-1] != branch.shape[-1]:
+        x = conv(branch.shape[-1], 1, stride, name=f"{name}-downsample-0")(x)
+    return layers.ReLU()(layers.Add()([x, branch]))

@@ -1,0 +1,43 @@
+"""Types shared by everything that runs on the device."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+
+from keras import ops
+
+from kdet.errors import InputError
+
+Tensor: TypeAlias = Any  # whichever tensor class the Keras backend uses
+
+PADDING = -1  # the label of an unused row of truth or detections
+FILL = 114  # the grey of pixels outside the picture
+
+
+class Unmatched(IntEnum):
+    """What an anchor without an object holds in place of an index or a class."""
+
+    BACKGROUND = -1
+    IGNORED = -2
+
+
+class Batch(NamedTuple):
+    images: Tensor  # [B, H, W, 3] float32 RGB, 0 to 255
+    boxes: Tensor  # [B, M, 4]
+    labels: Tensor  # [B, M] int32, PADDING in unused rows
+    ignore: Tensor  # [B, M] bool: regions that are neither object nor background
+
+    @classmethod
+    def from_xy(cls, x: Tensor, y: Mapping[str, Tensor]) -> "Batch":
+        """Convert what a dataset yields."""
+        if not isinstance(y, Mapping) or not {"boxes", "labels"} <= y.keys():
+            raise InputError('y must be a dict with "boxes" [B, M, 4] and "labels" [B, M]')
+        labels = ops.cast(y["labels"], "int32")
+        present = labels >= 0
+        ignore = ops.zeros_like(present)
+        for flag in ("crowd", "difficult"):
+            if flag in y:
+                ignore = ignore | ops.cast(y[flag], "bool")
+        # Padding may hold anything, NaN included, and must not reach a gradient.
+        boxes = ops.where(present[..., None], ops.cast(y["boxes"], "float32"), 0.0)
+        return cls(ops.cast(x, "float32"), boxes, labels, ignore & present)
