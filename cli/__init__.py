@@ -1,0 +1,24 @@
+"""The `kdet` command. Installed as `kdet.cli`.
+
+Commands import what they need when they run, so that `--help` is instant.
+"""
+
+import click
+
+import kdet
+from kdet.cli.console import Commands
+from kdet.cli.evaluate import evaluate
+from kdet.cli.export import export
+from kdet.cli.models import models
+from kdet.cli.predict import predict
+from kdet.cli.train import train
+
+
+@click.group(
+    cls=Commands,
+    commands=[train, evaluate, predict, export, models],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(kdet.__version__, prog_name="kdet")
+def main() -> None:
+    """Classic object detectors for TensorFlow and Keras 3."""

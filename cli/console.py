@@ -1,0 +1,73 @@
+"""What reaches the screen: results on standard output, everything else on standard error."""
+
+import importlib
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from kdet.errors import InputError
+
+
+class Commands(click.Group):
+    """Shows kdet's log, and turns a user's mistake into one message."""
+
+    def invoke(self, context: click.Context) -> Any:
+        log, handler = logging.getLogger("kdet"), logging.StreamHandler()
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        log.propagate = False
+        try:
+            return super().invoke(context)
+        except InputError as error:
+            raise click.ClickException(str(error)) from error
+        except OSError as error:
+            if error.filename is None:
+                raise
+            raise click.ClickException(f"{error.filename}: {error.strerror}") from error
+        finally:
+            log.removeHandler(handler)
+            log.propagate = True
+
+
+def start_tensorflow() -> None:
+    """Import TensorFlow and Keras without their chatter, unless TF_CPP_MIN_LOG_LEVEL is set."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # Some of it is written by C++ before any log level applies.
+    screen = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            importlib.import_module("keras")
+            tensorflow = importlib.import_module("tensorflow")
+            tensorflow.config.list_physical_devices()
+    finally:
+        os.dup2(screen, 2)
+        os.close(screen)
+    for name in ("tensorflow", "absl", "huggingface_hub"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_metrics(metrics: dict[str, Any]) -> None:
+    def show(value: float | None) -> str:
+        return "-" if value is None else f"{value:.3f}"
+
+    overall = {name: show(value) for name, value in metrics.items() if name != "per_class"}
+    classes = [
+        (name, show(figures["AP"]), show(figures["AP50"]))
+        for name, figures in metrics["per_class"].items()
+        if figures["AP"] is not None
+    ]
+    print_table([("class", "AP", "AP50"), *classes])
+    click.echo()
+    print_table([list(overall), list(overall.values())])

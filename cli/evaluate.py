@@ -1,0 +1,35 @@
+import json
+
+import click
+
+from kdet.cli.console import print_metrics, start_tensorflow
+
+
+@click.command("eval")
+@click.argument("model", required=False)
+@click.option("--data", required=True, metavar="PATH", help="A VOC, COCO or YOLO dataset.")
+@click.option("--detections", metavar="RESULTS.json", help="COCO results, in place of MODEL.")
+@click.option("--split", default="val", show_default=True, help="train, val or test.")
+@click.option(
+    "--metric", type=click.Choice(["coco", "voc07", "voc"]), default="coco", show_default=True
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def evaluate(
+    model: str | None, data: str, detections: str | None, split: str, metric: str, as_json: bool
+) -> None:
+    """Measure the average precision of MODEL, a .keras file or a run folder."""
+    if detections is not None and model is None:
+        from kdet.pipelines.results import evaluate_results
+
+        metrics = evaluate_results(detections, data, split, metric)
+    elif model is not None and detections is None:
+        start_tensorflow()
+        from kdet.pipelines.evaluate import evaluate
+
+        metrics = evaluate(model, data, split, metric)
+    else:
+        raise click.UsageError("Give either MODEL or --detections.")
+    if as_json:
+        click.echo(json.dumps(metrics))
+    else:
+        print_metrics(metrics)

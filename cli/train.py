@@ -1,0 +1,49 @@
+from typing import Any
+
+import click
+
+from kdet.cli.console import print_metrics, start_tensorflow
+
+
+def _image_size(text: str) -> int | tuple[int, int]:
+    height, cross, width = text.lower().partition("x")
+    try:
+        return (int(height), int(width)) if cross else int(height)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither N nor HEIGHTxWIDTH") from None
+
+
+@click.command()
+@click.option("--model", metavar="NAME", help="A detector; see `kdet models`.")
+@click.option("--data", metavar="PATH", help="A VOC, COCO or YOLO dataset. [default: built-in]")
+@click.option(
+    "--preset",
+    type=click.Choice(["paper", "small"]),
+    help="The published network, or a light one for a CPU. [default: paper; small without --data]",
+)
+@click.option("--backbone", metavar="NAME", help="Replaces the preset's; see `kdet models`.")
+@click.option(
+    "--weights",
+    metavar="FILE",
+    help="For the backbone: imagenet, a timm .safetensors file, or none. [default: imagenet]",
+)
+@click.option(
+    "--image-size",
+    type=_image_size,
+    metavar="N|HxW",
+    help="Multiples of 32. [default: the preset's longer side, shaped to the data]",
+)
+@click.option("--epochs", type=int, help="[default: 30, more for a small dataset]")
+@click.option("--batch-size", type=int, help="[default: 8]")
+@click.option("--seed", type=int, help="[default: 0]")
+@click.option("--config", metavar="YAML", help="These and further settings. Options win over it.")
+@click.option("--out", metavar="DIR", help="A new or empty folder. [default: runs/MODEL]")
+def train(**options: Any) -> None:
+    """Train a detector, and keep its best and last model."""
+    if options["model"] is None and options["config"] is None:
+        raise click.UsageError("Missing option '--model'; see `kdet models`.")
+    start_tensorflow()
+    from kdet.pipelines.train import train
+
+    run = train(**{key: value for key, value in options.items() if value is not None})
+    print_metrics(run.metrics)

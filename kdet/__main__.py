@@ -1,0 +1,3 @@
+from kdet.cli import main
+
+main(prog_name="kdet")

@@ -1,0 +1,1 @@
+"""Everything that touches datasets or TensorFlow. Installed as `kdet.pipelines`."""

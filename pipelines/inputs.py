@@ -1,0 +1,88 @@
+"""The tf.data input pipeline. The host only decodes, letterboxes and pads."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from kdet.detectors.base import Detector
+from kdet.ops.types import PADDING
+from kdet.pipelines.files import StrPath
+from kdet.pipelines.formats import load_dataset
+from kdet.pipelines.formats.dataset import Dataset, image_key
+from kdet.pipelines.formats.records import Record
+from kdet.pipelines.images import decode, letterbox, per_corner
+
+CACHE_BYTES = 2 << 30  # a split whose letterboxed pixels fit in this is decoded only once
+
+
+def batches(
+    data: Dataset | StrPath, split: str, model: Detector, batch_size: int = 8, seed: int = 0
+) -> tf.data.Dataset:
+    """One epoch of `(x, y)` for `model.fit`, at the model's image size and with its class list.
+
+    "train" is shuffled anew each epoch, and its last batch is filled up with repeats. Other splits
+    give each image once, in order. Where kdet split the dataset itself, asking for "train" notes
+    those images in the model, so that `evaluate` can leave them out.
+    """
+    dataset = load_dataset(data)
+    records = dataset.relabelled(dataset.split(split), model.class_names)
+    if split == "train" and dataset.divided:
+        keys = {*model.trained_on.split(), *map(image_key, records)}
+        model.trained_on = " ".join(sorted(keys))
+    return record_batches(records, model.image_size, batch_size, seed if split == "train" else None)
+
+
+def record_batches(
+    records: Sequence[Record], canvas: tuple[int, int], batch_size: int, shuffle_seed: int | None
+) -> tf.data.Dataset:
+    paths = tf.constant([os.fsencode(record.path) for record in records])
+    counts = [len(record.truth.labels) for record in records]
+    starts = tf.constant(np.cumsum([0, *counts]))
+    slots = max(*counts, 1)  # the fullest image sets the shape, so no box is ever cut off
+    columns = {
+        name: tf.constant(np.concatenate([getattr(r.truth, name) for r in records]), dtype)
+        for name, dtype in (
+            ("boxes", tf.float32),
+            ("labels", tf.int32),
+            ("crowd", tf.bool),
+            ("difficult", tf.bool),
+        )
+    }
+
+    def load(index: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        image = letterbox(decode(tf.io.read_file(paths[index])), canvas)
+        y = {name: column[starts[index] : starts[index + 1]] for name, column in columns.items()}
+        y["boxes"] *= per_corner(image.extent / image.size)
+        return image.pixels, {**y, "extent": image.extent}
+
+    count = len(records)
+    cached = count * canvas[0] * canvas[1] * 3 <= CACHE_BYTES
+    examples = tf.data.Dataset.range(count)
+    if cached:
+        examples = examples.map(load, num_parallel_calls=tf.data.AUTOTUNE).cache()
+    if shuffle_seed is not None:
+        # One more slot than images reads the source to its end, which completes the cache.
+        examples = examples.shuffle(count + 1, seed=shuffle_seed).repeat()
+        examples = examples.take(math.ceil(count / batch_size) * batch_size)
+    if not cached:
+        examples = examples.map(load, num_parallel_calls=tf.data.AUTOTUNE)
+
+    shapes = {"boxes": [slots, 4], "labels": [slots], "crowd": [slots], "difficult": [slots]}
+    fills = {"boxes": 0.0, "labels": PADDING, "crowd": False, "difficult": False, "extent": 0.0}
+    return examples.padded_batch(
+        batch_size,
+        padded_shapes=([*canvas, 3], {**shapes, "extent": [2]}),
+        padding_values=(np.uint8(0), fills),
+        drop_remainder=shuffle_seed is not None,  # there is none; this makes the size static
+    ).prefetch(2)
+
+
+def fitted_canvas(records: Sequence[Record], side: int, multiple: int) -> tuple[int, int]:
+    """The smallest canvas that holds every image with its longer side scaled to `side`."""
+    sizes = np.array([record.size for record in records])
+    needed = (sizes * side / sizes.max(axis=1, keepdims=True)).max(axis=0)
+    height, width = (math.ceil(length / multiple) * multiple for length in needed)
+    return height, width

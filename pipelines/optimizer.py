@@ -1,0 +1,61 @@
+"""The optimizer and learning-rate schedule of a training run."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from kdet.ops.types import Tensor
+from kdet.pipelines.config import TrainConfig
+
+FINAL_RATE = 0.02  # of the peak, at the end of the cosine
+DROP = 0.1
+
+
+class WarmupSteps(keras.optimizers.schedules.LearningRateSchedule):
+    """The papers' schedule: a linear warm-up, then a tenth of the rate at each of `drop_steps`."""
+
+    def __init__(self, peak: float, warmup_steps: int, drop_steps: list[int]) -> None:
+        self.peak = peak
+        self.warmup_steps = warmup_steps
+        self.drop_steps = drop_steps
+
+    def __call__(self, step: Tensor) -> Tensor:
+        step = ops.cast(step, "float32")
+        drops = ops.sum(ops.cast(step >= ops.array(self.drop_steps, "float32"), "float32"))
+        warm = ops.minimum((step + 1) / max(self.warmup_steps, 1), 1.0)
+        return self.peak * warm * ops.power(DROP, drops)
+
+    def get_config(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def make_optimizer(config: TrainConfig, total_steps: int) -> keras.optimizers.Optimizer:
+    """`config` must be `completed`."""
+    peak, warmup, decay = config.learning_rate, config.warmup_steps, config.weight_decay
+    assert peak is not None and warmup is not None and decay is not None
+    if config.schedule == "steps":
+        schedule = WarmupSteps(peak, warmup, config.drop_steps)
+    else:
+        schedule = keras.optimizers.schedules.CosineDecay(
+            peak / max(warmup, 1),
+            max(total_steps - warmup, 1),
+            alpha=FINAL_RATE,
+            warmup_target=peak,
+            warmup_steps=max(warmup, 1),
+        )
+    common = {
+        "learning_rate": schedule,
+        "global_clipnorm": config.clip_norm or None,
+        "use_ema": config.average_weights,
+        # The average spans about a twentieth of the run, so short runs forget their start too.
+        "ema_momentum": min(max(1 - 20 / total_steps, 0.0), 0.9998),
+    }
+    if config.optimizer == "sgd":
+        # Keras decays outside the momentum. The papers' L2 builds up inside it, this much.
+        decay /= 1 - config.momentum
+        optimizer = keras.optimizers.SGD(momentum=config.momentum, weight_decay=decay, **common)
+    else:
+        optimizer = keras.optimizers.AdamW(beta_1=config.momentum, weight_decay=decay, **common)
+    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+    return optimizer

@@ -1,0 +1,48 @@
+"""Training progress on standard error."""
+
+import sys
+import time
+from typing import Any
+
+import keras
+from tqdm import tqdm
+
+
+class Progress(keras.callbacks.Callback):
+    """A line for each epoch and, on a terminal, a bar for the whole run."""
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        self.total = self.params["epochs"] * self.params["steps"]
+        self.done = 0
+        self.bar = tqdm(
+            total=self.total,
+            disable=None,
+            leave=False,
+            dynamic_ncols=True,
+            bar_format="{percentage:3.0f}% |{bar}| {desc}",
+        )
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch: int, logs: dict[str, Any]) -> None:
+        if not self.done:
+            self.started = time.monotonic()  # after the first step, which includes compilation
+        self.done = self.epoch * self.params["steps"] + batch + 1
+        if not self.bar.disable:
+            self.bar.set_description_str(self._line(logs), refresh=False)
+            self.bar.update(self.done - self.bar.n)
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        tqdm.write(self._line(logs), file=sys.stderr)
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        self.bar.close()
+
+    def _line(self, logs: dict[str, Any]) -> str:
+        names = (*self.model.loss_names, "val_AP", "val_AP50")
+        figures = "  ".join(f"{name} {float(logs[name]):.3f}" for name in names if name in logs)
+        pace = (time.monotonic() - self.started) / max(self.done - 1, 1)
+        left = tqdm.format_interval(pace * (self.total - self.done))
+        epochs = str(self.params["epochs"])
+        return f"epoch {self.epoch + 1:{len(epochs)}}/{epochs}  {figures}  {left} left"
