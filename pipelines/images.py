@@ -25,16 +25,25 @@ class Letterboxed(NamedTuple):
 
 def decode(encoded: tf.Tensor) -> tf.Tensor:
     """Upright RGB [h, w, 3] from the bytes of an image file."""
-    image = tf.io.decode_image(encoded, channels=3, expand_animations=False)
-    orientation = tf.cond(tf.io.is_jpeg(encoded), lambda: _orientation(encoded), lambda: 1)
+    image = tf.cond(
+        tf.io.is_jpeg(encoded),
+        lambda: _decode_jpeg(encoded),
+        lambda: tf.io.decode_image(encoded, channels=3, expand_animations=False),
+    )
+    return tf.ensure_shape(image, [None, None, 3])
+
+
+def _decode_jpeg(encoded: tf.Tensor) -> tf.Tensor:
+    # The default method is less exact, and gives other pixels than Pillow and OpenCV do.
+    image = tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
+    orientation = _orientation(encoded)
 
     def turned() -> tf.Tensor:
         swapped = tf.cond(orientation >= 5, lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
         flips = tf.stack([_is_any(orientation, 3, 4, 7, 8), _is_any(orientation, 2, 3, 6, 7)])
         return tf.reverse(swapped, tf.where(flips)[:, 0])
 
-    upright = tf.cond((orientation > 1) & (orientation <= 8), turned, lambda: image)
-    return tf.ensure_shape(upright, [None, None, 3])
+    return tf.cond((orientation > 1) & (orientation <= 8), turned, lambda: image)
 
 
 def _is_any(value: tf.Tensor, *options: int) -> tf.Tensor:

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint references
+
+demo: .venv/.runtime
+	$(BIN)/kdet train --model retinanet
+
+test: .venv/.test
+	KERAS_BACKEND=jax $(BIN)/python -m pytest tests/library
+	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy kdet
+	$(BIN)/lint-imports
+
+# The heavy implementations that tests compare against: several gigabytes.
+references: .venv/.reference .venv/addons/.installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+.venv/.test .venv/.reference: .venv/.%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	touch $@
+
+# TensorFlow Addons needs Keras 2 and Python 3.11, so it has an environment of its own.
+.venv/addons/.installed: | $(BIN)/python
+	python3.11 -m venv .venv/addons
+	.venv/addons/bin/python -m pip install --quiet tensorflow-cpu==2.15.1 tensorflow-addons==0.23.0
+	touch $@

@@ -1,0 +1,15 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import unavailable
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "KDET_TEST_DATA" not in os.environ:
+        unavailable("set KDET_TEST_DATA to the folder of real datasets (docs/development.md)")
+    return Path(os.environ["KDET_TEST_DATA"]).resolve()

@@ -1,0 +1,97 @@
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from kdet.augment import ColorJitter, FlipScaleCrop
+from kdet.augment.geometry import warp
+from kdet.ops.types import FILL, Batch
+from tests.support import as_numpy, random_boxes, reference
+
+
+def batch_of(images, boxes=None):
+    boxes = np.zeros((len(images), 1, 4)) if boxes is None else np.array(boxes)
+    return Batch.from_xy(images, {"boxes": boxes, "labels": np.zeros(boxes.shape[:2])})
+
+
+def noise(count=2):
+    return np.random.default_rng(0).integers(60, 160, (count, 24, 40, 3), dtype="uint8")
+
+
+def warped(batch, scale, offset):
+    pairs = (tuple(keras.ops.array([v], "float32") for v in pair) for pair in (scale, offset))
+    return as_numpy(warp(batch, *pairs, min_visible=0.3))
+
+
+def test_a_flip_alone_is_exact():
+    images = noise()
+    out = as_numpy(FlipScaleCrop(1.0, (1, 1), 0.0)(batch_of(images, [[[2, 3, 10, 20]]] * 2)))
+    assert_allclose(out.images, images[:, :, ::-1], atol=1e-3)
+    assert_array_equal(out.boxes, [[[30, 3, 38, 20]]] * 2)
+
+
+@pytest.mark.parametrize("scale", [0.5, 1.5])
+def test_resampling_matches_torch(scale):
+    torch = reference("torch")
+    images = noise(1)
+    planes = torch.tensor(images).float().permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(planes, scale_factor=scale, mode="bilinear")
+    visible = resized.permute(0, 2, 3, 1).numpy()[:, :21, :35]
+    expected = np.full(images.shape, float(FILL))
+    expected[:, 3 : 3 + visible.shape[1], 5 : 5 + visible.shape[2]] = visible
+    assert_allclose(warped(batch_of(images), (scale, scale), (5, 3)).images, expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_boxes_follow_their_pixels(seed):
+    boxes = np.round(random_boxes(np.random.default_rng(seed), 16, 1, extent=48.0)) + np.array(
+        [0, 0, 4, 4]
+    )
+    images = np.full((16, 64, 96, 3), FILL, "uint8")
+    for image, (x1, y1, x2, y2) in zip(images, boxes[:, 0].astype(int), strict=True):
+        image[y1:y2, x1:x2] = FILL + 100
+    out = as_numpy(FlipScaleCrop(scale=(0.6, 1.6), seed=seed)(batch_of(images, boxes)))
+    assert (out.labels >= 0).sum() >= 8
+    assert len(np.unique(out.boxes[:, 0, 2] / boxes[:, 0, 2])) >= 8
+    for image, (x1, y1, x2, y2) in zip(out.images, out.boxes[:, 0], strict=True):
+        ys, xs = np.nonzero(image[..., 0] > FILL + 50)
+        if len(xs):
+            assert_allclose(
+                [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], (x1, y1, x2, y2), atol=1
+            )
+        else:
+            assert min(x2 - x1, y2 - y1) < 1.5
+
+
+def test_a_box_mostly_cut_off_is_ignored_and_one_wholly_outside_is_padding():
+    boxes = [[[0, 0, 8, 8], [2, 0, 12, 8], [6, 0, 16, 8]]]
+    out = warped(batch_of(noise(1), boxes), (1, 1), (-10, 0))
+    assert out.labels.tolist() == [[-1, 0, 0]]
+    assert out.ignore.tolist() == [[False, True, False]]
+    assert out.boxes[0, 1:].tolist() == [[0, 0, 2, 8], [0, 0, 6, 8]]
+
+
+@pytest.mark.parametrize("name", ["brightness", "contrast", "saturation"])
+def test_colour_jitter_matches_torchvision(name):
+    torch = reference("torch")
+    adjust = getattr(reference("torchvision.transforms.functional"), f"adjust_{name}")
+    images = noise(4)
+    strengths = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0, name: 0.4}
+    out = as_numpy(ColorJitter(**strengths, seed=0)(batch_of(images))).images
+    factors = []
+    for before, after in zip(images, out, strict=True):
+        planes = torch.tensor(before).permute(2, 0, 1) / 255
+        # Each adjustment is linear in its factor, so the drawn one can be solved for.
+        base = adjust(planes, 0.0).permute(1, 2, 0).numpy() * 255
+        factors.append(((after - base) * (before - base)).sum() / ((before - base) ** 2).sum())
+        expected = adjust(planes, float(factors[-1])).permute(1, 2, 0).numpy() * 255
+        assert_allclose(after, expected, atol=0.05)
+    assert 0.6 <= min(factors) < max(factors) - 0.05 < max(factors) <= 1.4
+
+
+def test_hue_jitter_changes_colour_but_not_luma():
+    images = noise(4)
+    out = as_numpy(ColorJitter(0, 0, 0, hue=0.1, seed=0)(batch_of(images))).images
+    luma = [0.299, 0.587, 0.114]
+    assert np.abs(out - images).mean() > 1
+    assert_allclose(out @ luma, images @ luma, atol=0.01)

@@ -1,0 +1,145 @@
+"""What every model in the catalog must do, on each backend."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+import kdet
+from kdet.detectors.catalog import MODELS
+from tests.support import iou, python
+
+CLASS_NAMES = ["red", "grün", "blue one"]
+SIZE = (64, 96)
+Y = {
+    "boxes": np.float32([[[8, 8, 40, 32], [52, 20, 84, 60]], [[30, 12, 70, 52], [0, 0, 0, 0]]]),
+    "labels": np.int32([[0, 1], [2, -1]]),
+}
+X = np.random.default_rng(0).integers(0, 60, (2, *SIZE, 3), dtype="uint8")
+for image, row in np.argwhere(Y["labels"] >= 0):
+    x1, y1, x2, y2 = Y["boxes"][image, row].astype(int)
+    X[image, y1:y2, x1:x2, Y["labels"][image, row]] = 255
+
+RELOAD_SCRIPT = """
+import json, sys
+import kdet
+import keras, numpy as np
+model = keras.saving.load_model(sys.argv[1])
+found = model.predict_on_batch(np.load(sys.argv[2]))
+result = {key: value.tolist() for key, value in found.items()}
+print(json.dumps({**result, "names": model.class_names, "steps": int(model.optimizer.iterations)}))
+"""
+SERVE_SCRIPT = """
+import json, sys
+import tensorflow as tf
+model = tf.saved_model.load(sys.argv[1])
+images = tf.constant([open(path, "rb").read() for path in sys.argv[2:]])
+found = model.signatures["serving_default"](image_bytes=images)
+result = {key: value.numpy().tolist() for key, value in found.items()}
+print(json.dumps(result, default=bytes.decode))
+assert "kdet" not in sys.modules
+"""
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def name(request):
+    return request.param
+
+
+def fresh(name, **options):
+    keras.utils.set_random_seed(0)
+    return kdet.build(name, CLASS_NAMES, "small", weights=None, image_size=SIZE, **options)
+
+
+@pytest.fixture(scope="module")
+def overfitted(name):
+    model = fresh(name, augmentation=[])
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-3, 120)))
+    model.fit(X, Y, epochs=120, verbose=0)
+    return model
+
+
+def assert_same_detections(found, expected):
+    assert min(expected["count"]) > 0
+    assert_array_equal(found["count"], expected["count"])
+    assert_array_equal(found["labels"], expected["labels"])
+    assert_allclose(found["boxes"], expected["boxes"], atol=1e-2)
+    assert_allclose(found["scores"], expected["scores"], atol=1e-4)
+
+
+def test_a_step_and_prediction_compile_under_xla(name):
+    model = fresh(name, precision="float32", score_threshold=0.0)
+    model.compile(keras.optimizers.SGD(0.01), jit_compile=True)
+    assert model.jit_compile
+    before = [weight.numpy() for weight in model.trainable_weights]
+    assert np.isfinite(model.fit(X, Y, verbose=0).history["loss"][0])
+    for old, weight in zip(before, model.trainable_weights, strict=True):
+        assert np.isfinite(weight.numpy()).all()
+        assert (
+            weight.ndim == 1
+            or weight.path.startswith(("p6", "p7"))
+            or (old != weight.numpy()).any()
+        )
+    assert model.predict_on_batch(X)["count"].tolist() == [model.max_detections] * 2
+
+
+def test_images_without_objects_give_a_finite_loss_above_zero(name):
+    model = fresh(name)
+    model.compile("sgd")
+    loss = model.train_on_batch(X, {**Y, "labels": np.full((2, 2), -1)}, return_dict=True)["loss"]
+    assert 0 < loss < np.inf
+    assert all(np.isfinite(weight.numpy()).all() for weight in model.weights)
+
+
+def test_padding_does_not_change_the_loss(name):
+    model = fresh(name, precision="float32")
+    model.compile()
+    junk = np.float32([[[5, 5, 50, 50], [np.nan] * 4, [0, 0, 0, 0]]] * 2)
+    padded = {
+        "boxes": np.concatenate([junk, Y["boxes"], junk], axis=1),
+        "labels": np.pad(Y["labels"], [(0, 0), (3, 3)], constant_values=-1),
+    }
+    expected = model.evaluate(X, Y, verbose=0, return_dict=True)
+    assert model.evaluate(X, padded, verbose=0, return_dict=True) == pytest.approx(expected)
+
+
+def test_overfitting_one_batch_brings_its_boxes_back(overfitted):
+    found = overfitted.predict(X, verbose=0)
+    assert [sorted(found["labels"][0, :2]), found["labels"][1, 0]] == [[0, 1], 2]
+    for image, row in np.argwhere(Y["labels"] >= 0):
+        best = found["labels"][image].tolist().index(Y["labels"][image, row])
+        assert found["scores"][image, best] > 0.5
+        assert iou(found["boxes"][image, best], Y["boxes"][image, row]) > 0.8
+
+
+def test_reloading_in_a_fresh_process(overfitted, tmp_path):
+    overfitted.save(tmp_path / "model.keras")
+    np.save(tmp_path / "x.npy", X)
+    found = json.loads(python("-c", RELOAD_SCRIPT, tmp_path / "model.keras", tmp_path / "x.npy"))
+    assert_same_detections(found, overfitted.predict_on_batch(X))
+    assert found["names"] == CLASS_NAMES
+    assert found["steps"] == 120
+
+
+def test_the_export_gives_the_same_detections(overfitted, tmp_path):
+    paths = [tmp_path / "0.png", tmp_path / "1.png"]
+    for path, pixels in zip(paths, X, strict=True):
+        Image.fromarray(pixels).save(path)
+    version = kdet.export(overfitted, tmp_path / "export")
+    found = json.loads(python("-c", SERVE_SCRIPT, version, *paths))
+    assert_same_detections(found, overfitted.predict_on_batch(X))
+    assert found["class_names"] == [[[*CLASS_NAMES, ""][n] for n in row] for row in found["labels"]]
+
+
+def test_combined_nms_equals_the_compiled_one(overfitted):
+    crowded = type(overfitted).from_config({**overfitted.get_config(), "score_threshold": 1e-4})
+    crowded.network.set_weights(overfitted.network.get_weights())
+    expected = crowded.predict_on_batch(X)
+    assert expected["count"].min() > 10
+    for image, found in enumerate(kdet.predict(crowded, X, score=1e-4)):
+        count = expected["count"][image]
+        assert_array_equal(found.labels, expected["labels"][image, :count])
+        assert_allclose(found.boxes, expected["boxes"][image, :count], atol=1e-3)

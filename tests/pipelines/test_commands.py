@@ -1,0 +1,241 @@
+"""One short real training run, and everything that users do with it."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import yaml
+from click.testing import CliRunner
+from numpy.testing import assert_allclose
+from PIL import Image
+
+import kdet
+from kdet.cli import main
+from kdet.pipelines.run_folder import KeepBestAndLast
+from tests.pipelines.datasets import scenes, write, write_coco, write_yolo
+from tests.support import ROOT, iou, python, require_imagenet
+
+TINY = ["--model", "retinanet", "--preset", "small", "--weights", "none", "--image-size", "64"]
+
+
+def run(*arguments):
+    result = CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
+
+
+def refusal(*arguments):
+    result = CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
+    assert result.exit_code != 0
+    assert not result.stdout
+    return result.stderr.splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """A red or green block on each picture. Pictures differ in size and shape."""
+    rng = np.random.default_rng(0)
+    content = {"train": {}, "val": {}}
+    for split, count in (("train", 64), ("val", 11)):
+        for n in range(count):
+            corner = rng.integers(0, 45, 2)
+            box = [*corner.tolist(), *(corner + rng.integers(45, 75, 2)).tolist()]
+            content[split][f"{split}{n:02}"] = (*rng.integers(120, 170, 2).tolist(), [(n % 2, box)])
+    root = write_yolo(tmp_path_factory.mktemp("data"), content)
+    for split, images in content.items():
+        for stem, (height, width, [(label, box)]) in images.items():
+            picture = Image.new("RGB", (width, height))
+            picture.paste(("red", "lime")[label], box)
+            picture.save(root / f"images/{split}/{stem}.jpg")
+    return root
+
+
+@pytest.fixture(scope="module")
+def training(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "run"
+    command = [sys.executable, "-m", "kdet", "train", *TINY, "--data", data, "--out", folder]
+    environment = {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}
+    done = subprocess.run(
+        [*command, "--epochs", "24"], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    return folder, done
+
+
+@pytest.fixture
+def folder(training):
+    return training[0]
+
+
+def test_training_learns_and_fills_the_run_folder(folder):
+    names = {"best.keras", "last.keras", "config.yaml", "history.csv", "metrics.json"}
+    assert {path.name for path in folder.iterdir()} == names | {"logs", "samples"}
+    assert list(folder.glob("logs/validation/events.out.tfevents.*"))
+    assert len(list(folder.glob("samples/*.jpg"))) == 8
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    assert (config["format_version"], config["epochs"], config["backbone"]) == (1, 24, "resnet18")
+    metrics = json.loads((folder / "metrics.json").read_text())
+    assert metrics["AP50"] > 0.9
+    history = list(csv.DictReader((folder / "history.csv").read_text().splitlines()))
+    assert len(history) == 24
+    best = max(float(row["val_AP"]) for row in history if row["val_AP"] != "NA")
+    assert metrics["AP"] == pytest.approx(best, abs=0.02)
+
+
+def test_progress_goes_to_standard_error_without_tensorflows_noise(training):
+    _, done = training
+    lines = done.stderr.splitlines()
+    epochs = [line for line in lines if line.startswith("epoch")]
+    assert (len(epochs), len(lines)) == (24, 28), done.stderr
+    assert all(word in epochs[0] for word in ("class_loss", "box_loss", "val_AP50", "left"))
+    assert done.stdout.split()[:4] == ["class", "AP", "AP50", "cat"]
+
+
+def test_eval_repeats_the_runs_figures(folder, data):
+    metrics = json.loads(run("eval", folder / "best.keras", "--data", data, "--json"))
+    assert metrics == json.loads((folder / "metrics.json").read_text())
+    voc = json.loads(run("eval", folder, "--data", data, "--json", "--metric", "voc"))
+    assert voc["AP"] == pytest.approx(metrics["AP50"], abs=0.02)
+
+
+def test_predict_gives_boxes_in_original_pixels(folder, data, tmp_path):
+    printed = run("predict", folder, data / "images/val", "--json", "--out", tmp_path)
+    assert printed == (tmp_path / "detections.jsonl").read_text()
+    records = kdet.load_dataset(data).splits["val"]
+    for line, record in zip(map(json.loads, printed.splitlines()), records, strict=True):
+        best = line["detections"][0]
+        assert line["image"] == str(record.path)
+        assert best["label"] == ("cat", "dog")[record.truth.labels[0]]
+        assert iou(np.array(best["box"]), record.truth.boxes[0]) > 0.5
+        drawn, plain = Image.open(tmp_path / record.path.name), Image.open(record.path)
+        assert np.abs(np.asarray(drawn, int) - np.asarray(plain)).max() > 100
+
+
+def test_predict_never_overwrites_its_input(folder, data, tmp_path):
+    shutil.copy(original := data / "images/val/val00.jpg", tmp_path)
+    run("predict", folder, tmp_path, "--out", tmp_path)
+    assert (tmp_path / "val00.jpg").read_bytes() == original.read_bytes()
+    assert (tmp_path / "val00-2.jpg").exists()
+
+
+def test_the_export_matches_predict_on_mixed_sizes(folder, data, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = Image.open(data / "images/val/val01.jpg").resize((900, 700))
+    upright.rotate(90, expand=True).save(tmp_path / "phone.jpg", exif=exif)
+    paths = [data / "images/val/val00.jpg", tmp_path / "phone.jpg"]
+
+    (tmp_path / "export/7").mkdir(parents=True)
+    assert run("export", folder, "--out", tmp_path / "export").strip() == str(tmp_path / "export/8")
+    assert sorted(path.name for path in (tmp_path / "export").iterdir()) == ["7", "8"]
+    loaded = tf.saved_model.load(tmp_path / "export/8")
+    serve = loaded.signatures["serving_default"]
+    assert "CombinedNonMaxSuppression" in {op.type for op in serve.graph.get_operations()} | {
+        node.op for f in serve.graph.as_graph_def().library.function for node in f.node_def
+    }
+    served = serve(image_bytes=tf.constant([path.read_bytes() for path in paths]))
+    predictions = kdet.predict(folder, [*paths, np.asarray(upright)], score=0.05)
+    for n, expected in enumerate(predictions[:2]):
+        count = int(served["count"][n])
+        assert count == len(expected.scores) > 0
+        assert_allclose(served["boxes"][n, :count], expected.boxes, atol=0.01)
+        assert_allclose(served["scores"][n, :count], expected.scores, atol=1e-4)
+    assert iou(predictions[1].boxes[0], predictions[2].boxes[0]) > 0.9
+
+
+def test_a_saved_config_starts_a_new_run_beside_the_old(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "runs/retinanet/notes.txt", "mine")
+    unsplit = write_coco(tmp_path / "set", {"val": scenes(count=10)["train"]})
+    run("train", "--config", folder / "config.yaml", "--epochs", "1", "--data", unsplit)
+    assert [path.name for path in (tmp_path / "runs/retinanet").iterdir()] == ["notes.txt"]
+    model = kdet.load_model(tmp_path / "runs/retinanet-2")
+    assert model.image_size == (64, 64)
+    assert len(kdet.load_dataset(unsplit).evaluation_split("val", model.trained_on)) == 2
+
+
+def test_early_stopping_keeps_the_best_weights(folder, tmp_path):
+    model = kdet.load_model(folder)
+    callback = KeepBestAndLast(model, tmp_path, patience=2)
+    callback.set_model(model)
+    model.stop_training = False
+    for epoch, ap in enumerate([0.0, 0.0, 0.0, 0.5, 0.4, 0.5]):
+        assert not model.stop_training
+        model.network.get_layer("p3").bias.assign(np.full(64, epoch))
+        callback.on_epoch_end(epoch, {"loss": 1.0, "val_AP": ap})
+    assert model.stop_training
+    with pytest.raises(kdet.InputError, match="diverged"):
+        callback.on_epoch_end(6, {"loss": np.nan, "val_AP": 0.9})
+    saved = [kdet.load_model(tmp_path / name) for name in ("best.keras", "last.keras")]
+    assert [m.network.get_layer("p3").bias.numpy()[0] for m in saved] == [3, 5]
+
+
+def test_mistakes_get_one_message(folder, data, tmp_path):
+    out = ["--out", tmp_path / "out"]
+    write(tmp_path / "fake.keras", "text")
+    other = write_yolo(tmp_path / "other", scenes())
+    write(other / "data.yaml", "train: images/train\nval: images/val\nnames: [x, y, z]")
+    before = (folder / "best.keras").stat().st_mtime_ns
+    for arguments, message in [
+        (["train", "--model", "retina", *out], "unknown model 'retina'; use retinanet"),
+        (["train", *TINY, "--data", "gone", *out], "gone: no such file or folder"),
+        (["train", *TINY, "--data", tmp_path, *out], f"{tmp_path}: not a dataset"),
+        (["train", *TINY, "--data", data, "--out", folder], f"{folder}: already exists"),
+        (["train", *TINY, "--data", data, "--image-size", "100", *out], "multiples of 32"),
+        (["train", *TINY, "--data", data, "--backbone", "vgg", *out], "unknown backbone 'vgg'"),
+        (["train", *TINY, "--data", data, "--weights", "gone", *out], "gone: no such weights"),
+        (["train", "--config", "gone.yaml", *out], "gone.yaml: No such file"),
+        (
+            ["eval", folder, "--data", other],
+            f"{other}: the model does not have its classes 'y', 'z'",
+        ),
+        (["eval", folder, "--data", data, "--split", "test"], "there are no test images"),
+        (["eval", tmp_path / "fake.keras", "--data", data], "fake.keras: not a .keras model"),
+        (["eval", "--data", data], "either MODEL or --detections"),
+        (["predict", folder, tmp_path / "fake.keras", *out], "fake.keras: not a JPEG"),
+        (["export", "gone.keras", *out], "gone.keras: no such model file"),
+        (["export", folder, "--out", tmp_path / "fake.keras"], "fake.keras: File exists"),
+    ]:
+        assert message in refusal(*arguments)
+        assert not (tmp_path / "out").exists()
+    assert (folder / "best.keras").stat().st_mtime_ns == before
+
+
+def test_a_truncated_image_is_named(folder, tmp_path):
+    root = write_yolo(tmp_path / "set", scenes())
+    path = root / "images/train/train.2.jpg"
+    path.write_bytes(path.read_bytes()[:1000])
+    assert f"{path}: " in refusal("predict", folder, path, "--json")
+    assert f"{path}: " in refusal("train", *TINY, "--data", root, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_models_lists_the_presets():
+    rows = [line.split()[:3] for line in run("models").splitlines()]
+    assert ["retinanet", "paper", "resnet50"] in rows
+    assert ["retinanet", "small", "resnet18"] in rows
+
+
+def test_help_does_not_import_tensorflow():
+    script = """
+import sys
+from kdet.cli import main
+for command in [[], *([name] for name in main.commands)]:
+    main([*command, "--help"], standalone_mode=False)
+print({"tensorflow", "keras", "numpy"} & set(sys.modules))
+"""
+    assert python("-c", script).splitlines()[-1] == "set()"
+
+
+def test_the_fit_example(data, tmp_path):
+    require_imagenet("resnet18")
+    printed = python(ROOT / "examples/fit.py", data, 3, cwd=tmp_path)
+    assert "val_AP50" in printed
+    assert (tmp_path / "export/1/saved_model.pb").exists()
+    assert kdet.load_model(tmp_path / "retinanet.keras").class_names == ["cat", "dog", "élan"]
