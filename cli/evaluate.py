@@ -9,7 +9,12 @@ from kdet.cli.console import print_metrics, start_tensorflow
 @click.argument("model", required=False)
 @click.option("--data", required=True, metavar="PATH", help="A VOC, COCO or YOLO dataset.")
 @click.option("--detections", metavar="RESULTS.json", help="COCO results, in place of MODEL.")
-@click.option("--split", default="val", show_default=True, help="train, val or test.")
+@click.option(
+    "--split",
+    default="val",
+    show_default=True,
+    help="train, val, test, or all of a set that kdet divides.",
+)
 @click.option(
     "--metric", type=click.Choice(["coco", "voc07", "voc"]), default="coco", show_default=True
 )

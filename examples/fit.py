@@ -15,7 +15,6 @@ model.fit(
     kdet.batches(data, "train", model),
     epochs=epochs,
     callbacks=[kdet.MeanAveragePrecision(kdet.batches(data, "val", model))],
-    shuffle=False,  # the batches shuffle themselves
     verbose=2,
 )
 model.save("retinanet.keras")

@@ -1,5 +1,6 @@
 """Training settings: from defaults, then a YAML file, then arguments."""
 
+import logging
 import math
 import os
 from pathlib import Path
@@ -12,6 +13,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from kdet.detectors.catalog import find_preset
 from kdet.errors import InputError
 from kdet.pipelines.files import StrPath, read_yaml
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of the run folder
 
@@ -28,7 +31,7 @@ class TrainConfig(pydantic.BaseModel):
 
     format_version: Annotated[int, Field(le=FORMAT_VERSION)] = FORMAT_VERSION
     model: str
-    data: str | None = None
+    data: Annotated[str, Field(min_length=1)] | None = None
     preset: str = "paper"
     backbone: str | None = None
     weights: str = "imagenet"
@@ -63,6 +66,11 @@ class TrainConfig(pydantic.BaseModel):
         """An argument of `None` is not set, except that `weights=None` means random weights."""
         settings = read_yaml(Path(file)) if file is not None else {}
         given = {key: value for key, value in arguments.items() if value is not None}
+        for name in given.keys() & settings.keys() & {"model", "preset"}:
+            if "format_version" in settings and given[name] != settings[name]:
+                raise InputError(
+                    f"{file}: a run's settings were chosen for its {name}, so keep that"
+                )
         if "epochs" in given:
             settings.pop("steps", None)
         settings |= given
@@ -97,6 +105,10 @@ class TrainConfig(pydantic.BaseModel):
         else:
             enough = min(max(math.ceil(TARGET_STEPS / per_epoch), MIN_EPOCHS), MAX_EPOCHS)
             epochs = self.epochs or enough
+        if (last := max([self.warmup_steps or 0, *self.drop_steps])) >= epochs * per_epoch:
+            log.warning(
+                "The schedule changes at step %d, past this run's %d", last, epochs * per_epoch
+            )
         if self.optimizer == "sgd":
             rate, decay = 0.01 * self.batch_size / 16, 1e-4
         else:

@@ -27,7 +27,14 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: {error.strerror or error}") from error
     except KeyError as error:
         raise InputError(f"{path}: not valid {kind}: {error} is missing") from error
-    except (ValueError, TypeError, AttributeError, SyntaxError, yaml.YAMLError) as error:
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        SyntaxError,
+        yaml.YAMLError,
+    ) as error:
         cause = re.sub(r"\s+", " ", str(error))
         raise InputError(f"{path}: not valid {kind}: {cause}") from error
 

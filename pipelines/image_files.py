@@ -31,6 +31,10 @@ def upright_size(path: Path) -> tuple[int, int]:
         with image:
             if image.format not in DECODABLE:
                 raise InputError(f"{path}: {image.format} is not supported; convert it to PNG")
+            if image.format == "BMP" and image.mode in ("1", "P"):  # TensorFlow skips the palette
+                raise InputError(f"{path}: BMP with a palette is not supported; convert it to PNG")
+            if image.format == "WEBP" and getattr(image, "is_animated", False):
+                raise InputError(f"{path}: animated WebP is not supported; convert it to PNG")
             exif = Image.Exif()
             if image.format in ("JPEG", "MPO"):
                 exif.load(image.info.get("exif", b""))

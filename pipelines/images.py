@@ -25,10 +25,16 @@ class Letterboxed(NamedTuple):
 
 def decode(encoded: tf.Tensor) -> tf.Tensor:
     """Upright RGB [h, w, 3] from the bytes of an image file."""
+
+    def other(channels: int) -> tf.Tensor:
+        return tf.io.decode_image(encoded, channels, expand_animations=False)[..., :3]
+
+    # WebP can only be decoded with the channels that it has.
+    is_webp = tf.equal(tf.strings.substr(encoded, 0, 4), b"RIFF")
     image = tf.cond(
         tf.io.is_jpeg(encoded),
         lambda: _decode_jpeg(encoded),
-        lambda: tf.io.decode_image(encoded, channels=3, expand_animations=False),
+        lambda: tf.cond(is_webp, lambda: other(0), lambda: other(3)),
     )
     return tf.ensure_shape(image, [None, None, 3])
 

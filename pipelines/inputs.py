@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kdet.detectors.base import Detector
+from kdet.errors import InputError
 from kdet.ops.types import PADDING
 from kdet.pipelines.files import StrPath
 from kdet.pipelines.formats import load_dataset
@@ -24,12 +25,14 @@ def batches(
     """One epoch of `(x, y)` for `model.fit`, at the model's image size and with its class list.
 
     "train" is shuffled anew each epoch, and its last batch is filled up with repeats. Other splits
-    give each image once, in order. Where kdet split the dataset itself, asking for "train" notes
-    those images in the model, so that `evaluate` can leave them out.
+    give each image once, in order. Asking for "train" notes those images in the model, so that
+    `evaluate` can tell when it meets one.
     """
     dataset = load_dataset(data)
     records = dataset.relabelled(dataset.split(split), model.class_names)
-    if split == "train" and dataset.divided:
+    if not any(len(record.truth.labels) for record in records):
+        raise InputError(f"{dataset.path}: the {split} images have no boxes")
+    if split == "train":
         keys = {*model.trained_on.split(), *map(image_key, records)}
         model.trained_on = " ".join(sorted(keys))
     return record_batches(records, model.image_size, batch_size, seed if split == "train" else None)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, ImageOps
 
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
@@ -140,6 +140,8 @@ def _expand(images: Source | Iterable[Source]) -> list[Path | np.ndarray]:
         if isinstance(item, str | os.PathLike):
             sources += _files(Path(item))
             continue
+        if isinstance(item, Image.Image):
+            item = ImageOps.exif_transpose(item).convert("RGB")
         array = np.asarray(item)
         if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
             raise InputError(

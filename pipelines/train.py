@@ -39,7 +39,7 @@ class Run:
 
 def train(
     model: str | None = None,
-    data: StrPath | None = None,
+    data: Dataset | StrPath | None = None,
     out: StrPath | None = None,
     config: StrPath | None = None,
     **settings: Any,
@@ -48,9 +48,12 @@ def train(
 
     Without `data` it trains on the built-in dataset.
     """
-    chosen = TrainConfig.load(config, {"model": model, "data": data, **settings})
+    loaded = data if isinstance(data, Dataset) else None
+    chosen = TrainConfig.load(
+        config, {"model": model, "data": loaded.path if loaded else data, **settings}
+    )
     with new_run_folder(out, chosen.model) as folder:
-        dataset = load_dataset(chosen.data or write_demo_dataset(folder / "data"))
+        dataset = load_dataset(loaded or chosen.data or write_demo_dataset(folder / "data"))
         log.info("%s", dataset)
         preset = find_preset(chosen.model, chosen.preset)
         records = dataset.split("train")
@@ -110,4 +113,4 @@ def _fit(model: Detector, config: TrainConfig, dataset: Dataset, folder: Path) -
     if config.average_weights:
         callbacks.insert(0, keras.callbacks.SwapEMAWeights(swap_on_epoch=True))
     with naming_bad_images(r.path for split in ("train", "val") for r in dataset.split(split)):
-        model.fit(training, epochs=config.epochs, callbacks=callbacks, shuffle=False, verbose=0)
+        model.fit(training, epochs=config.epochs, callbacks=callbacks, verbose=0)

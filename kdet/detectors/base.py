@@ -9,6 +9,7 @@ from keras import ops
 from kdet.augment.base import Augmentation
 from kdet.augment.color import ColorJitter
 from kdet.augment.geometry import FlipScaleCrop
+from kdet.detectors.checks import check_batch
 from kdet.detectors.precision import computing_in, resolve_precision, set_precision
 from kdet.errors import InputError
 from kdet.ops.boxes import clip
@@ -33,10 +34,10 @@ class Detector(keras.Model):
         image_size: The side, or height and width, that pictures are letterboxed to.
         augmentation: Layers applied in training. Default: `ColorJitter` and `FlipScaleCrop`.
         precision: Of the training step. Inference is always float32, so that a model gives the
-            same boxes on every machine and through every interface.
+            same boxes through every interface.
         max_candidates: How many pairs of box and class enter non-maximum suppression.
-        trained_on: Where kdet had to split a dataset itself, the keys of the training images,
-            separated by spaces. Evaluation leaves those images out.
+        trained_on: Keys of the training images, separated by spaces, so that evaluation can
+            tell when it meets one.
     """
 
     loss_names: ClassVar[tuple[str, ...]]
@@ -124,6 +125,16 @@ class Detector(keras.Model):
             "count": ops.sum(ops.cast(found, "int32"), axis=1),
         }
 
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `fit`, after a check of the arrays or of a `tf.data.Dataset`'s first batch."""
+        if y is not None:
+            check_batch(x, y, len(self.class_names))
+        elif hasattr(x, "as_numpy_iterator"):
+            for batch in x.take(1).as_numpy_iterator():
+                check_batch(batch[0], batch[1], len(self.class_names))
+            kwargs.setdefault("shuffle", False)  # Keras cannot shuffle a dataset, and warns
+        return super().fit(x, y, *args, **kwargs)
+
     def compute_loss(
         self,
         x: Tensor = None,
@@ -148,9 +159,13 @@ class Detector(keras.Model):
         return sum(terms.values()) + sum(penalties)
 
     def _check_size(self, height: int | None, width: int | None) -> None:
-        if any(not side or side < 0 or side % self.size_multiple for side in (height, width)):
+        if height is None or width is None:
             raise InputError(
-                f"image height and width must be fixed multiples of {self.size_multiple}, "
+                "images must have one fixed size. To go on at another, call compile() again"
+            )
+        if any(side <= 0 or side % self.size_multiple for side in (height, width)):
+            raise InputError(
+                f"image height and width must be multiples of {self.size_multiple}, "
                 f"not {height} and {width}"
             )
 

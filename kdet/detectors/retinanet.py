@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from kdet.detectors.anchor_based import AnchorDetector
+from kdet.errors import InputError
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.networks.fpn import coarse_levels, feature_pyramid
 from kdet.networks.heads import shared_tower
@@ -51,6 +52,10 @@ class RetinaNet(AnchorDetector):
     ) -> None:
         images = keras.Input((None, None, 3), name="images")
         features = backbone(images)
+        if not isinstance(features, dict) or not {"C3", "C4", "C5"} <= features.keys():
+            raise InputError(
+                f'the backbone {backbone.name} must give a dict of "C3", "C4" and "C5"'
+            )
         pyramid = feature_pyramid(features, width, lowest=3) | coarse_levels(features["C5"], width)
         per_cell = len(anchor_scales) * len(anchor_ratios)
         prior = math.log(CLASS_PRIOR / (1 - CLASS_PRIOR))

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kdet.detectors.checks import check_batch
 from kdet.errors import InputError
 from kdet.evaluation.metrics import find_metric
 from kdet.evaluation.types import Detections, Truth, box_areas
@@ -33,11 +34,10 @@ class MeanAveragePrecision(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if logs is None or (epoch % self.every and epoch + 1 < self.params["epochs"]):
             return
-        pairs = [
-            pair
-            for x, y in self._batches()
-            for pair in _unpad(y, self.model.predict_on_batch(np.asarray(x)))
-        ]
+        pairs: list[tuple[Truth, Detections]] = []
+        for x, y in self._batches():
+            check_batch(x, y, len(self.model.class_names))
+            pairs += _unpad(y, self.model.predict_on_batch(np.asarray(x)))
         if not pairs:
             raise InputError("the validation data is empty, or a generator that is used up")
         truths, detections = zip(*pairs, strict=True)

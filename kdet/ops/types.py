@@ -6,8 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from keras import ops
 
-from kdet.errors import InputError
-
 Tensor: TypeAlias = Any  # whichever tensor class the Keras backend uses
 
 PADDING = -1  # the label of an unused row of truth or detections
@@ -30,8 +28,6 @@ class Batch(NamedTuple):
     @classmethod
     def from_xy(cls, x: Tensor, y: Mapping[str, Tensor]) -> "Batch":
         """Convert what a dataset yields."""
-        if not isinstance(y, Mapping) or not {"boxes", "labels"} <= y.keys():
-            raise InputError('y must be a dict with "boxes" [B, M, 4] and "labels" [B, M]')
         labels = ops.cast(y["labels"], "int32")
         present = labels >= 0
         ignore = ops.zeros_like(present)

@@ -22,10 +22,10 @@ FILE_NAME = "model.safetensors"
 
 def download(repository: str) -> Path:
     """The weights of a Hugging Face repository, from the hub's cache if they are there."""
-    cached = huggingface_hub.try_to_load_from_cache(repository, FILE_NAME)
-    if isinstance(cached, str):
-        return Path(cached)
     try:
+        cached = huggingface_hub.try_to_load_from_cache(repository, FILE_NAME)
+        if isinstance(cached, str):
+            return Path(cached)
         return Path(huggingface_hub.hf_hub_download(repository, FILE_NAME))
     except Exception as error:  # the hub and its HTTP client share no base class
         raise InputError(

@@ -39,6 +39,9 @@ def read(path: Path, notes: Notes, need_images: bool) -> Annotations:
     labels: dict[str, int] = {}  # grows with each file, so that ids may differ between them
     splits = {}
     for name in sorted(files, key=lambda name: name != "train"):
+        if name == "test" and len(files) > 1 and not documents[files[name]].get("annotations"):
+            notes.add("Test splits passed over for having no annotations", files[name])
+            continue
         with reading(files[name], "COCO JSON"):
             splits[name] = _records(files[name], documents[files[name]], labels, notes, need_images)
     return Annotations(list(labels), splits)

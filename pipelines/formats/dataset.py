@@ -28,19 +28,26 @@ class Dataset:
     @classmethod
     def from_annotations(cls, path: Path, format: str, annotations: Annotations) -> "Dataset":
         splits = {name: records for name, records in annotations.splits.items() if records}
-        if not any(len(r.truth.labels) for records in splits.values() for r in records):
+        boxes = [
+            r.truth.boxes for records in splits.values() for r in records if r.truth.boxes.size
+        ]
+        if not boxes:
             raise InputError(f"{path}: no boxes were found in this {format} dataset")
+        if all(part.max() <= 1.5 for part in boxes):
+            raise InputError(f"{path}: the boxes are fractions of the image; {format} needs pixels")
         if {"train", "val"} <= splits.keys():
             return cls(path, format, annotations.class_names, splits)
         divided = next(name for name in ("train", "val", UNSPLIT, "test") if name in splits)
         pool = splits[divided]
         # Ranking by a hash of the name gives the same split on every machine and with every
-        # --seed, and nearly the same one after images are added.
-        ranked = sorted(range(len(pool)), key=lambda n: _digest(pool[n].path.name))
-        count = min(max(round(VAL_SHARE * len(pool)), 1), MAX_VAL_IMAGES)
-        splits["val"] = [pool[n] for n in sorted(ranked[:count])]
-        splits["train"] = [pool[n] for n in sorted(ranked[count:])]
-        splits[divided if divided == "test" else UNSPLIT] = pool
+        # --seed, and nearly the same one after images are added. Roboflow's augmented copies,
+        # photo.rf.<hash>.jpg, stay together.
+        keys = [_digest(record.path.name.partition(".rf.")[0]) for record in pool]
+        ranked = sorted(set(keys))
+        held_out = set(ranked[: min(max(round(VAL_SHARE * len(ranked)), 1), MAX_VAL_IMAGES)])
+        splits["val"] = [r for r, key in zip(pool, keys, strict=True) if key in held_out]
+        splits["train"] = [r for r, key in zip(pool, keys, strict=True) if key not in held_out]
+        splits[UNSPLIT] = pool
         return cls(path, format, annotations.class_names, splits, divided)
 
     def __repr__(self) -> str:
@@ -57,22 +64,33 @@ class Dataset:
         return self.splits[name]
 
     def evaluation_split(self, name: str, trained_on: str = "") -> list[Record]:
-        """Like `split`, but "val" of a dataset that kdet divided depends on the model.
+        """Like `split`, but never silent about images that the model trained on.
 
-        It is every image that the model did not train on. So a test folder is evaluated whole,
-        and the folder that the model came from does not leak its training images.
+        "val" of a dataset that kdet divided is every image that the model has not seen. So a test
+        folder is evaluated whole, and the folder that the model came from does not leak.
         """
-        if name != "val" or self.divided is None:
-            return self.split(name)
-        pool = self.splits["test" if self.divided == "test" else UNSPLIT]
+        open_choice = name == "val" and self.divided is not None
+        records = self.split(UNSPLIT if open_choice else name)
         seen = set(trained_on.split())
-        unseen = [record for record in pool if not seen or image_key(record) not in seen]
+        unseen = [record for record in records if not seen or image_key(record) not in seen]
+        known = len(records) - len(unseen)
+        if not open_choice:
+            if known and name != "train":
+                log.warning("The model trained on %d of these images", known)
+            return records
         if not unseen:
-            raise InputError(f"{self.path}: the model trained on every image; use --split all")
-        if len(unseen) < len(pool):
-            log.warning("Leaving out %d images that the model trained on", len(pool) - len(unseen))
+            raise InputError(
+                f"{self.path}: the model trained on every image; --split all evaluates them anyway"
+            )
+        if known:
+            log.warning("Leaving out %d images that the model trained on", known)
         elif self.divided == "train":
-            return self.split("val")
+            unseen = self.split("val")
+        names = {key.partition(":")[0] for key in seen}
+        if namesakes := sum(_digest(record.path.name) in names for record in unseen):
+            log.warning(
+                "%d of these images are named like ones that the model trained on", namesakes
+            )
         return unseen
 
     def relabelled(self, records: Sequence[Record], class_names: Sequence[str]) -> list[Record]:
@@ -90,7 +108,7 @@ class Dataset:
 
 def image_key(record: Record) -> str:
     """Recognises an image after its dataset was moved or relabelled."""
-    return _digest(f"{record.path.name}/{record.path.stat().st_size}")
+    return f"{_digest(record.path.name)}:{record.path.stat().st_size}"
 
 
 def _digest(text: str) -> str:

@@ -45,7 +45,9 @@ def read(path: Path, notes: Notes, need_images: bool) -> Annotations:
         labels = _label_file(image)
         if not (labelled := labels.is_file()):
             notes.add("Images with no label file, taken as background", image)
-        objects = _parse(labels, size, len(class_names)) if labelled else []
+        objects = (
+            _parse(labels, size, len(class_names), "kpt_shape" in settings) if labelled else []
+        )
         return Record(
             image, size, make_truth(objects, size, labels, notes), image.stem, category_ids
         )
@@ -87,6 +89,8 @@ def _class_names(settings: dict[str, Any]) -> list[str]:
 def _locate(entry: str, roots: list[Path]) -> Path | None:
     """Where `entry` is. Of a path from another computer, the longest tail that exists here."""
     parts = PurePosixPath(entry.replace("\\", "/")).parts
+    if parts[:1] == ("..",) and (own := roots[-1].joinpath(*parts[1:])).exists():
+        return own  # Roboflow writes ../train/images for a folder that is beside the data.yaml
     tails = [parts] + [parts[n:] for n in range(1, len(parts)) if parts[n:] != ("images",)]
     return next(
         (p for tail in tails for root in roots if (p := root.joinpath(*tail)).exists()), None
@@ -114,12 +118,13 @@ def _label_file(image: Path) -> Path:
     return beside
 
 
-def _parse(path: Path, size: tuple[int, int], class_count: int) -> list[Object]:
+def _parse(path: Path, size: tuple[int, int], class_count: int, keypoints: bool) -> list[Object]:
     objects = []
     for number, line in enumerate(read_text(path).splitlines(), start=1):
         if line.strip():
             try:
-                objects.append(_parse_row([*map(float, line.split())], size, class_count))
+                row = [*map(float, line.split())]
+                objects.append(_parse_row(row[:5] if keypoints else row, size, class_count))
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}") from error
     return objects

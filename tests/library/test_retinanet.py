@@ -143,3 +143,24 @@ def test_misuse_is_refused():
         model.train_on_batch(X, Y)
     with pytest.raises(kdet.InputError, match="upgrade kdet"):
         kdet.RetinaNet.from_config({**model.get_config(), "format_version": 99})
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [
+        (X / 255, Y, "0 to 255"),
+        (X, {**Y, "labels": Y["labels"] + 1}, "label 3 is not one of the 3 classes"),
+        (X, {**Y, "boxes": Y["boxes"] / 96}, "fractions"),
+        (X, {**Y, "boxes": Y["boxes"][..., ::-1]}, "x1 <= x2"),
+        (X, {"boxes": 0 * Y["boxes"], "labels": 0 * Y["labels"]}, "label -1"),
+        (X, Y["boxes"], "must be a dict"),
+    ],
+)
+def test_batches_that_would_train_wrongly_are_refused(x, y, message):
+    import tensorflow as tf
+
+    model = light()
+    model.compile("sgd")
+    for data in ((x, y), (tf.data.Dataset.from_tensors((x, y)),)):
+        with pytest.raises(kdet.InputError, match=message):
+            model.fit(*data)

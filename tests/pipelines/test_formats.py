@@ -186,3 +186,44 @@ def test_real_datasets_as_they_lie(real_data):
     assert sum(record.truth.crowd.sum() for record in coco.splits["all"]) == 4
     source = json.loads((real_data / "coco30/annotations/instances_val2017.json").read_text())
     assert coco.class_names == [category["name"] for category in source["categories"]]
+
+
+def test_a_roboflow_export_does_not_read_its_neighbour(tmp_path):
+    write_yolo(tmp_path, scenes(1))
+    root = write_yolo(tmp_path / "new", scenes())
+    write(root / "data.yaml", "train: ../images/train\nval: ../images/val\nnames: [cat, dog, élan]")
+    assert_holds(load_dataset(root), scenes())
+
+
+def test_augmented_copies_of_a_photo_stay_in_one_split(tmp_path):
+    copies = {f"p{n}_jpg.rf.{k}": (50, 50, [(0, [1, 1, 9, 9])]) for n in range(10) for k in "abc"}
+    splits = load_dataset(write_yolo(tmp_path, {"train": copies})).splits
+    train, val = ({r.path.name.split(".")[0] for r in splits[name]} for name in ("train", "val"))
+    assert (len(train), len(val), len(train | val)) == (8, 2, 10)
+
+
+def test_training_images_in_an_evaluation_are_reported(tmp_path, caplog):
+    dataset = load_dataset(write_yolo(tmp_path / "a", scenes()))
+    assert len(dataset.evaluation_split("val", image_key(dataset.splits["val"][0]))) == 4
+    assert "trained on 1 of these" in caplog.text
+    unsplit = load_dataset(write_coco(tmp_path / "b", {"val": scenes()["val"]}))
+    trained_on = image_key(record := unsplit.splits["all"][0])
+    record.path.write_bytes(record.path.read_bytes() + b"saved again")
+    assert len(unsplit.evaluation_split("val", trained_on)) == 4
+    assert "1 of these images are named like" in caplog.text
+
+
+def test_yolo_keypoints_are_not_polygons(tmp_path):
+    root = write_yolo(tmp_path, {"train": {"a": (100, 100, [])}})
+    write(root / "data.yaml", "train: images/train\nnames: [a]\nkpt_shape: [2, 2]")
+    write(root / "labels/train/a.txt", "0 .7 .7 .2 .2 .65 .65 .75 .75")
+    assert_allclose(load_dataset(root).splits["all"][0].truth.boxes, [[60, 60, 80, 80]])
+
+
+def test_coco_with_an_unlabelled_test_split_or_fractional_boxes(tmp_path):
+    root = write_coco(tmp_path / "a", scenes())
+    write(root / "annotations/instances_test2017.json", '{"images": []}')
+    assert_holds(load_dataset(root), scenes())
+    root = write_coco(tmp_path / "b", {"train": {"a": (50, 50, [(0, [0.1, 0.1, 0.5, 0.5])])}})
+    with pytest.raises(InputError, match="fractions"):
+        load_dataset(root)

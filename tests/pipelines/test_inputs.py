@@ -42,6 +42,7 @@ def test_jpeg_orientation_matches_pillow(orientation, endian, tmp_path):
         ("P", "PNG"),
         ("RGB", "BMP"),
         ("RGB", "WEBP"),
+        ("L", "BMP"),
     ],
 )
 def test_other_kinds_of_image_match_pillow(mode, format):
@@ -97,3 +98,18 @@ def test_the_canvas_takes_the_shape_of_the_data():
 
     assert canvas((480, 640), (100, 900)) == (256, 320)
     assert canvas((480, 640), (640, 480)) == (320, 320)
+
+
+def test_webp_with_alpha_is_read_and_bmp_with_a_palette_is_refused(tmp_path):
+    (picture := Image.fromarray(RAMP)).putalpha(128)
+    picture.save(file := io.BytesIO(), "WEBP", lossless=True)
+    assert_array_equal(decode(tf.constant(file.getvalue())), RAMP)
+    Image.fromarray(RAMP).convert("P").save(tmp_path / "a.bmp")
+    with pytest.raises(kdet.InputError, match=r"a\.bmp: BMP with a palette"):
+        upright_size(tmp_path / "a.bmp")
+
+
+def test_a_split_without_boxes_is_refused(tmp_path):
+    root = write_yolo(tmp_path, {**scenes(), "val": {"a": (50, 50, [])}})
+    with pytest.raises(kdet.InputError, match="the val images have no boxes"):
+        kdet.batches(root, "val", model())
