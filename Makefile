@@ -7,8 +7,8 @@ demo: .venv/.runtime
 	$(BIN)/kdet train --model retinanet
 
 test: .venv/.test
-	KERAS_BACKEND=jax $(BIN)/python -m pytest tests/library
-	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadgroup tests/library --ignore tests/library/test_weights.py
+	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -6,9 +6,11 @@ Commands import what they need when they run, so that `--help` is instant.
 import click
 
 import kdet
+from kdet.cli.anchors import anchors
 from kdet.cli.console import Commands
 from kdet.cli.evaluate import evaluate
 from kdet.cli.export import export
+from kdet.cli.importing import import_model
 from kdet.cli.models import models
 from kdet.cli.predict import predict
 from kdet.cli.train import train
@@ -16,7 +18,7 @@ from kdet.cli.train import train
 
 @click.group(
     cls=Commands,
-    commands=[train, evaluate, predict, export, models],
+    commands=[train, evaluate, predict, export, import_model, anchors, models],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(kdet.__version__, prog_name="kdet")

@@ -6,10 +6,15 @@ from kdet.cli.console import start_tensorflow
 @click.command()
 @click.argument("model")
 @click.option("--out", required=True, metavar="DIR", help="Gets the next numbered version folder.")
-@click.option("--format", type=click.Choice(["savedmodel"]), expose_value=False)
-def export(model: str, out: str) -> None:
-    """Write MODEL as a SavedModel from encoded images to final boxes."""
+@click.option(
+    "--format",
+    type=click.Choice(["savedmodel", "darknet"]),
+    default="savedmodel",
+    show_default=True,
+)
+def export(model: str, out: str, format: str) -> None:
+    """Write MODEL as a SavedModel from encoded images to final boxes, or as Darknet files."""
     start_tensorflow()
     from kdet.pipelines.export import export
 
-    click.echo(export(model, out))
+    click.echo(export(model, out, format))

@@ -25,7 +25,7 @@ def _image_size(text: str) -> int | tuple[int, int]:
 @click.option(
     "--weights",
     metavar="FILE",
-    help="For the backbone: imagenet, a timm .safetensors file, or none. [default: imagenet]",
+    help="imagenet, none, a timm or Darknet backbone file, or a .keras model. [default: imagenet]",
 )
 @click.option(
     "--image-size",
@@ -36,12 +36,12 @@ def _image_size(text: str) -> int | tuple[int, int]:
 @click.option("--epochs", type=int, help="[default: 30, more for a small dataset]")
 @click.option("--batch-size", type=int, help="[default: 8]")
 @click.option("--seed", type=int, help="[default: 0]")
+@click.option("--tree", metavar="FILE", help="For yolo9000: a WordTree of the classes.")
+@click.option("--image-labels", metavar="DIR", help="For yolo9000: a folder of images per class.")
 @click.option("--config", metavar="YAML", help="These and further settings. Options win over it.")
 @click.option("--out", metavar="DIR", help="A new or empty folder. [default: runs/MODEL]")
 def train(**options: Any) -> None:
     """Train a detector, and keep its best and last model."""
-    if options["model"] is None and options["config"] is None:
-        raise click.UsageError("Missing option '--model'; see `kdet models`.")
     start_tensorflow()
     from kdet.pipelines.train import train
 

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from kdet.detectors.retinanet import RetinaNet as RetinaNet
     from kdet.evaluation.callback import MeanAveragePrecision as MeanAveragePrecision
     from kdet.factory import build as build
-    from kdet.factory import build_backbone as build_backbone
     from kdet.factory import load_model as load_model
+    from kdet.networks.darknet.backbones import darknet_classifier as darknet_classifier
+    from kdet.pipelines.anchors import check_anchors as check_anchors
+    from kdet.pipelines.anchors import find_anchors as find_anchors
     from kdet.pipelines.evaluate import evaluate as evaluate
     from kdet.pipelines.export import export as export
     from kdet.pipelines.formats import load_dataset as load_dataset
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
     from kdet.pipelines.predict import predict as predict
     from kdet.pipelines.results import evaluate_results as evaluate_results
     from kdet.pipelines.train import train as train
+    from kdet.weights.backbones import build_backbone as build_backbone
+    from kdet.weights.darknet import import_darknet as import_darknet
+    from kdet.weights.wordtree import read_tree as read_tree
 
 __version__ = "0.1.0"
 
@@ -35,13 +40,18 @@ _HOMES = {
     "RetinaNet": "detectors.retinanet",
     "batches": "pipelines.inputs",
     "build": "factory",
-    "build_backbone": "factory",
+    "build_backbone": "weights.backbones",
+    "check_anchors": "pipelines.anchors",
+    "darknet_classifier": "networks.darknet.backbones",
     "evaluate": "pipelines.evaluate",
     "evaluate_results": "pipelines.results",
     "export": "pipelines.export",
+    "find_anchors": "pipelines.anchors",
+    "import_darknet": "weights.darknet",
     "load_dataset": "pipelines.formats",
     "load_model": "factory",
     "predict": "pipelines.predict",
+    "read_tree": "weights.wordtree",
     "train": "pipelines.train",
 }
 

@@ -1,6 +1,5 @@
-"""Detectors by name, with pretrained backbones, and from files."""
+"""Detectors by name, and from files."""
 
-import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,36 +8,13 @@ from typing import Any
 import keras
 
 from kdet.detectors.base import Detector
-from kdet.detectors.catalog import BACKBONES, find_preset
+from kdet.detectors.catalog import Preset, augmentation_layers, find_preset
+from kdet.detectors.multi_scale import sides_around
+from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
-from kdet.losses.multitask import MultiTaskLoss
-from kdet.networks.resnet import resnet
-from kdet.weights import timm
-
-StrPath = str | os.PathLike[str]
-
-
-def build_backbone(name: str, weights: StrPath | None = "imagenet") -> keras.Model:
-    """A backbone from RGB in 0 to 255 to {"C2", "C3", "C4", "C5"}.
-
-    Args:
-        weights: "imagenet", "hf-hub:OWNER/REPOSITORY", the path of a timm safetensors file, or
-            `None` for random weights. With pretrained weights, batch norm, the stem and C2 are
-            frozen, as in the papers.
-    """
-    if name not in BACKBONES:
-        raise InputError(f"unknown backbone {name!r}; use {', '.join(BACKBONES)}")
-    if weights is None:
-        return resnet(name)
-    if weights == "imagenet":
-        path = timm.download(timm.REPOSITORIES[name])
-    elif str(weights).startswith("hf-hub:"):
-        path = timm.download(str(weights).removeprefix("hf-hub:"))
-    elif not (path := Path(weights)).is_file():
-        raise InputError(f"{path}: no such weights file")
-    backbone = resnet(name, frozen_norm=True, frozen_stages=2)
-    timm.load_resnet(backbone, path)
-    return backbone
+from kdet.reading import StrPath
+from kdet.weights.backbones import YoloBackbone, build_backbone
+from kdet.weights.transfer import with_classes
 
 
 def build(
@@ -46,27 +22,81 @@ def build(
     class_names: Sequence[str],
     preset: str = "paper",
     backbone: str | keras.Model | None = None,
-    weights: StrPath | None = "imagenet",
+    weights: StrPath | keras.Model | None = "imagenet",
+    image_size: int | Sequence[int] | None = None,
+    box_loss: keras.losses.Loss | str | None = None,
+    box_weight: float | None = None,
+    multi_scale: bool | Sequence[int] | None = None,
     **options: Any,
 ) -> Detector:
-    """A new detector from the table that `kdet models` prints.
+    """A new detector from the table that `kdet models` prints. `None` means the preset's choice.
 
     Args:
-        backbone: A name, or a model that is used as it is. Default: the preset's.
-        weights: For a named backbone; see `build_backbone`.
-        **options: Constructor arguments that replace the preset's, such as `image_size`, `loss`
-            and `augmentation`.
+        backbone: A name, or a model whose weights are used as they are.
+        weights: For a ResNet, see `build_backbone`. For a Darknet backbone, a Darknet weights file
+            or a classifier. Or a detector of the same kind, which then supplies the whole network.
+            Models may be given as `.keras` files.
+        multi_scale: Whether to train at several sizes around `image_size`, or their longer sides.
+        **options: Constructor arguments, such as `loss` and `augmentation`.
     """
     chosen = find_preset(model, preset)
-    if not isinstance(backbone, keras.Model):
-        backbone = build_backbone(backbone or chosen.backbone, weights)
+    weights = open_weights(weights)
+    start = weights if isinstance(weights, Detector) else None
+    size = image_size or (start.image_size if start else chosen.image_size)
+    side = size if isinstance(size, int) else max(size)
+    if multi_scale is None:
+        multi_scale = bool(start.multi_scale) if start else chosen.multi_scale
+    if isinstance(multi_scale, bool):
+        multi_scale = sides_around(side, *chosen.scale_range) if multi_scale else ()
     arguments: dict[str, Any] = {
-        "name": model,
-        "backbone": backbone,
-        "image_size": chosen.image_size,
-        "loss": MultiTaskLoss(box_loss=chosen.box_loss, box_weight=chosen.box_weight),
+        "name": start.name if start else model,
+        "image_size": size,
+        "multi_scale": multi_scale,
+        "augmentation": augmentation_layers(chosen.mosaic),
     }
-    return chosen.detector(class_names=class_names, **arguments | chosen.options | options)
+    if start is None or box_loss is not None or box_weight is not None:
+        box_weight = chosen.box_weight if box_weight is None else box_weight
+        arguments |= chosen.detector.box_loss_options(box_loss or chosen.box_loss, box_weight)
+    if isinstance(weights, keras.Model) and backbone is not None:
+        raise InputError("a model given as weights brings its own backbone")
+
+    if start is not None:
+        if type(start) is not chosen.detector:
+            raise InputError(
+                f"the weights are of a {start.name} model, so use --model {start.name}"
+            )
+        return with_classes(start, class_names, **arguments | options)
+    arguments |= chosen.options | options
+    if isinstance(weights, keras.Model):
+        backbone, weights = weights, None
+    backbone = chosen.backbone if backbone is None else backbone
+    if chosen.design is not None:
+        return _build_yolo(chosen, class_names, YoloBackbone(backbone, weights), side, arguments)
+    if isinstance(backbone, str):
+        backbone = build_backbone(backbone, weights)
+    arguments["backbone"] = backbone
+    return chosen.detector(class_names=class_names, **arguments)
+
+
+def _build_yolo(
+    preset: Preset,
+    class_names: Sequence[str],
+    backbone: YoloBackbone,
+    side: int,
+    arguments: dict[str, Any],
+) -> Yolo:
+    assert preset.design is not None and issubclass(preset.detector, Yolo)
+    sections = preset.design(backbone.sections(), len(class_names), side)
+    model = preset.detector(class_names, sections, **arguments)
+    model.initialize_heads()
+    backbone.load_into(model)
+    return model
+
+
+def open_weights(weights: StrPath | keras.Model | None) -> StrPath | keras.Model | None:
+    """The model in a `.keras` file. Anything else passes through."""
+    is_file = not isinstance(weights, keras.Model | None) and str(weights).endswith(".keras")
+    return _load_keras(Path(str(weights))) if is_file else weights
 
 
 def load_model(model: Detector | StrPath) -> Detector:
@@ -76,16 +106,19 @@ def load_model(model: Detector | StrPath) -> Detector:
     path = Path(model)
     if path.is_dir():
         path /= "best.keras"
+    if not isinstance(loaded := _load_keras(path), Detector):
+        raise InputError(f"{path}: a Keras model, but not a kdet detector")
+    return loaded
+
+
+def _load_keras(path: Path) -> keras.Model:
     if not path.is_file():
         raise InputError(f"{path}: no such model file")
     if path.suffix != ".keras" or not zipfile.is_zipfile(path):
         raise InputError(f"{path}: not a .keras model file, or a damaged one")
     try:
-        loaded = keras.saving.load_model(path, compile=False)
+        return keras.saving.load_model(path, compile=False)
     except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
         cause = error.__context__ if isinstance(error.__context__, InputError) else error
         reason = str(cause).splitlines()[0].partition("Full object config")[0]
         raise InputError(f"{path}: cannot load the model: {reason}") from error
-    if not isinstance(loaded, Detector):
-        raise InputError(f"{path}: a Keras model, but not a kdet detector")
-    return loaded

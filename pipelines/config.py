@@ -12,7 +12,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from kdet.detectors.catalog import find_preset
 from kdet.errors import InputError
-from kdet.pipelines.files import StrPath, read_yaml
+from kdet.factory import load_model
+from kdet.pipelines.files import read_yaml
+from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,10 @@ class TrainConfig(pydantic.BaseModel):
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     box_loss: str | None = None
     box_weight: NonNegativeFloat | None = None
+    fit_anchors: bool = True
+    tree: str | None = None
+    tree_map: str | None = None
+    image_labels: str | None = None
     precision: str = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
@@ -60,6 +66,8 @@ class TrainConfig(pydantic.BaseModel):
     scale: tuple[PositiveFloat, PositiveFloat] = (0.7, 1.4)
     shift: Fraction = 0.05
     color_jitter: bool = True
+    mosaic: Fraction | None = None
+    multi_scale: bool | list[PositiveInt] | None = None
 
     @classmethod
     def load(cls, file: StrPath | None, arguments: dict[str, Any]) -> "TrainConfig":
@@ -81,6 +89,10 @@ class TrainConfig(pydantic.BaseModel):
             for key, value in settings.items()
             if value is not None
         }
+        if "model" not in settings and str(settings.get("weights")).endswith(".keras"):
+            settings["model"] = load_model(settings["weights"]).name
+        if "model" not in settings:
+            raise InputError("no model was named; give --model, one of those in `kdet models`")
         if "data" not in settings:
             settings = DEMO_SETTINGS | settings
         try:
@@ -91,15 +103,18 @@ class TrainConfig(pydantic.BaseModel):
             where = f"{file}: " if file is not None and key not in given else ""
             cause = "unknown setting" if problem["type"] == "extra_forbidden" else problem["msg"]
             raise InputError(f"{where}{key}: {cause}") from error
-        find_preset(config.model, config.preset)
+        detector = find_preset(config.model, config.preset).detector
+        if not detector.learns_from_image_labels and (config.tree or config.image_labels):
+            raise InputError("`tree` and `image_labels` are only for yolo9000")
+        if config.tree_map and not config.tree:
+            raise InputError("`tree_map` needs `tree`")
         if bool(config.drop_steps) != (config.schedule == "steps"):
             raise InputError("`drop_steps` and `schedule: steps` must be set together")
         return config
 
-    def completed(self, train_images: int, canvas: tuple[int, int]) -> "TrainConfig":
-        """A copy with every open choice made."""
+    def completed(self, per_epoch: int, **choices: Any) -> "TrainConfig":
+        """A copy with the schedule chosen for `per_epoch` steps, and `choices` where it is open."""
         preset = find_preset(self.model, self.preset)
-        per_epoch = math.ceil(train_images / self.batch_size)
         if self.steps:
             epochs = math.ceil(self.steps / per_epoch)
         else:
@@ -113,11 +128,8 @@ class TrainConfig(pydantic.BaseModel):
             rate, decay = 0.01 * self.batch_size / 16, 1e-4
         else:
             rate, decay = preset.learning_rate * math.sqrt(self.batch_size / 8), 0.05
-        choices = {
-            "backbone": preset.backbone,
-            "image_size": canvas,
-            "box_loss": preset.box_loss,
-            "box_weight": preset.box_weight,
+        choices |= {
+            "mosaic": preset.mosaic,
             "learning_rate": rate,
             "weight_decay": decay,
             "warmup_steps": min(epochs * per_epoch // 10, 500),
@@ -128,7 +140,7 @@ class TrainConfig(pydantic.BaseModel):
 
     def save(self, path: Path) -> None:
         settings = self.model_dump(mode="json")
-        for key in ("data", "weights"):  # so that the file also works from another folder
+        for key in ("data", "weights", "tree", "tree_map", "image_labels"):  # to work from anywhere
             if settings[key] not in (None, "imagenet", "none") and os.path.exists(settings[key]):
                 settings[key] = os.path.abspath(settings[key])
         text = yaml.safe_dump(

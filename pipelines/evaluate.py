@@ -7,11 +7,12 @@ from tqdm import tqdm
 
 from kdet.detectors.base import Detector
 from kdet.evaluation.metrics import find_metric
+from kdet.evaluation.names import lifted
 from kdet.factory import load_model
-from kdet.pipelines.files import StrPath
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.predict import detect
+from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
 
@@ -28,4 +29,6 @@ def evaluate(
     log.info("Evaluating %d images of %s", len(records), dataset.path)
     found = detect(detector, [record.path for record in records], detector.score_threshold)
     detections = list(tqdm(found, total=len(records), unit="image", leave=False, disable=None))
-    return score([record.truth for record in records], detections, detector.class_names)
+    truths = [record.truth for record in records]
+    counted = lifted(detections, truths, detector.parents, detector.nms_threshold)
+    return score(truths, counted, detector.class_names)

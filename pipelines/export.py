@@ -1,4 +1,4 @@
-"""A SavedModel from encoded images to final boxes."""
+"""Numbered exports: a SavedModel from encoded images to final boxes, or Darknet's files."""
 
 import json
 import os
@@ -11,23 +11,29 @@ import keras
 import tensorflow as tf
 
 from kdet.detectors.base import Detector
+from kdet.errors import InputError
 from kdet.factory import load_model
-from kdet.pipelines.files import StrPath
 from kdet.pipelines.images import Letterboxed, decode, letterbox
 from kdet.pipelines.postprocess import final_detections
+from kdet.reading import StrPath
+from kdet.weights.darknet import write_darknet
 
 FORMAT_VERSION = 1
 
 
-def export(model: Detector | StrPath, out: StrPath) -> Path:
+def export(model: Detector | StrPath, out: StrPath, format: str = "savedmodel") -> Path:
     """Write `out/<next version number>/`, as TF Serving expects it, and return that path."""
+    if format not in ("savedmodel", "darknet"):
+        raise InputError(f"unknown format {format!r}; use savedmodel or darknet")
     detector = load_model(model)
     out = Path(out)
     out.mkdir(parents=True, exist_ok=True)
     # A server that watches `out` must never see half a version.
     with tempfile.TemporaryDirectory(dir=out, prefix=".export-") as scratch:
         staged = Path(scratch, "model")
-        if keras.backend.backend() == "tensorflow":
+        if format == "darknet":
+            write_darknet(detector, staged)
+        elif keras.backend.backend() == "tensorflow":
             _write(detector, staged)
         else:
             _write_in_tensorflow_process(detector, staged)
@@ -41,7 +47,7 @@ def _write(model: Detector, folder: Path) -> None:
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")], autograph=False)
     def serve(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
         images = tf.map_fn(
-            lambda encoded: letterbox(decode(encoded), model.image_size),
+            lambda encoded: letterbox(decode(encoded), model.image_size, model.resize),
             image_bytes,
             fn_output_signature=Letterboxed(tf.uint8, tf.float32, tf.float32),
         )

@@ -1,47 +1,15 @@
-"""Reading users' files with errors that name them, and choosing names that overwrite nothing."""
+"""Finding and parsing users' files, and choosing names that overwrite nothing."""
 
 import itertools
 import json
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from kdet.errors import InputError
-
-StrPath = str | os.PathLike[str]
-
-
-@contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
-    """Report whatever a parser raises as an `InputError` about `path`."""
-    try:
-        yield
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
-    except KeyError as error:
-        raise InputError(f"{path}: not valid {kind}: {error} is missing") from error
-    except (
-        ValueError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        SyntaxError,
-        yaml.YAMLError,
-    ) as error:
-        cause = re.sub(r"\s+", " ", str(error))
-        raise InputError(f"{path}: not valid {kind}: {cause}") from error
-
-
-def read_text(path: Path) -> str:
-    with reading(path, "UTF-8 text"):
-        return path.read_text(encoding="utf-8-sig")
+from kdet.reading import reading
 
 
 def read_json(path: Path) -> Any:
@@ -51,7 +19,7 @@ def read_json(path: Path) -> Any:
 
 def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
     """A YAML mapping. With `as_text` every value stays a string, so `no` and `007` survive."""
-    with reading(path, "YAML"):
+    with reading(path, "YAML", yaml.YAMLError):
         content = yaml.load(path.read_bytes(), yaml.BaseLoader if as_text else yaml.SafeLoader)
     if not isinstance(content, dict | None):
         raise InputError(f"{path}: expected lines of the form `key: value`")

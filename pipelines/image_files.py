@@ -5,7 +5,8 @@ from pathlib import Path
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from kdet.errors import InputError
-from kdet.pipelines.files import reading, visible_files
+from kdet.pipelines.files import visible_files
+from kdet.reading import reading
 
 DECODABLE = {"JPEG", "MPO", "PNG", "BMP", "GIF", "WEBP"}
 # Formats that cannot be decoded are listed too, so that they are refused and not passed over.

@@ -78,11 +78,12 @@ def _orientation(jpeg: tf.Tensor) -> tf.Tensor:
     return tf.cond(tf.size(parts) > 1, read, lambda: 0)
 
 
-def letterbox(image: tf.Tensor, canvas: tuple[int, int]) -> Letterboxed:
-    """Scale `image` to fit `canvas` (height, width) and pad it below or to the right."""
+def letterbox(image: tf.Tensor, canvas: tuple[int, int], resize: str = "letterbox") -> Letterboxed:
+    """Scale `image` to fit `canvas` (height, width) and pad below or to the right, or "stretch"."""
     size = tf.cast(tf.shape(image)[:2], tf.float32)
-    scale = tf.reduce_min(tf.constant(canvas, tf.float32) / size)
-    extent = tf.maximum(tf.round(size * scale), 1.0)
+    scales = tf.constant(canvas, tf.float32) / size
+    scale = tf.reduce_min(scales)
+    extent = tf.maximum(tf.round(size * (scales if resize == "stretch" else scale)), 1.0)
     shape = tf.cast(extent, tf.int32)
     # Down to half size the fast kernel still reads every pixel; beyond that it would alias.
     resized = tf.cond(

@@ -10,37 +10,60 @@ import tensorflow as tf
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.ops.types import PADDING
-from kdet.pipelines.files import StrPath
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset, image_key
+from kdet.pipelines.formats.image_labels import image_label_records
 from kdet.pipelines.formats.records import Record
 from kdet.pipelines.images import decode, letterbox, per_corner
+from kdet.reading import StrPath
 
 CACHE_BYTES = 2 << 30  # a split whose letterboxed pixels fit in this is decoded only once
+LABELS_PER_BOXED = 4  # YOLO9000 repeats the images with boxes until the others are only this many
 
 
 def batches(
-    data: Dataset | StrPath, split: str, model: Detector, batch_size: int = 8, seed: int = 0
+    data: Dataset | StrPath,
+    split: str,
+    model: Detector,
+    batch_size: int = 8,
+    seed: int = 0,
+    image_labels: StrPath | None = None,
 ) -> tf.data.Dataset:
     """One epoch of `(x, y)` for `model.fit`, at the model's image size and with its class list.
 
     "train" is shuffled anew each epoch, and its last batch is filled up with repeats. Other splits
     give each image once, in order. Asking for "train" notes those images in the model, so that
     `evaluate` can tell when it meets one.
+
+    `image_labels` is a folder of images for each class, which YOLO9000 trains on beside the boxes.
     """
     dataset = load_dataset(data)
     records = dataset.relabelled(dataset.split(split), model.class_names)
     if not any(len(record.truth.labels) for record in records):
         raise InputError(f"{dataset.path}: the {split} images have no boxes")
-    if split == "train":
-        keys = {*model.trained_on.split(), *map(image_key, records)}
-        model.trained_on = " ".join(sorted(keys))
-    return record_batches(records, model.image_size, batch_size, seed if split == "train" else None)
+    if split != "train":
+        return record_batches(records, model.image_size, model.resize, batch_size, None)
+    labelled = []
+    if image_labels is not None:
+        if not model.learns_from_image_labels:
+            raise InputError(f"{model.name} needs boxes; only yolo9000 learns from image labels")
+        labelled = image_label_records(image_labels, model.class_names)
+    model.trained_on = " ".join(
+        sorted({*model.trained_on.split(), *map(image_key, records + labelled)})
+    )
+    records = records * max(math.ceil(len(labelled) / (LABELS_PER_BOXED * len(records))), 1)
+    canvas = model.training_sizes()[-1]
+    return record_batches(records + labelled, canvas, model.resize, batch_size, seed)
 
 
 def record_batches(
-    records: Sequence[Record], canvas: tuple[int, int], batch_size: int, shuffle_seed: int | None
+    records: Sequence[Record],
+    canvas: tuple[int, int],
+    resize: str,
+    batch_size: int,
+    shuffle_seed: int | None,
 ) -> tf.data.Dataset:
+    image_labels = tf.constant([record.image_label for record in records])
     paths = tf.constant([os.fsencode(record.path) for record in records])
     counts = [len(record.truth.labels) for record in records]
     starts = tf.constant(np.cumsum([0, *counts]))
@@ -56,10 +79,10 @@ def record_batches(
     }
 
     def load(index: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        image = letterbox(decode(tf.io.read_file(paths[index])), canvas)
+        image = letterbox(decode(tf.io.read_file(paths[index])), canvas, resize)
         y = {name: column[starts[index] : starts[index + 1]] for name, column in columns.items()}
         y["boxes"] *= per_corner(image.extent / image.size)
-        return image.pixels, {**y, "extent": image.extent}
+        return image.pixels, {**y, "extent": image.extent, "image_label": image_labels[index]}
 
     count = len(records)
     cached = count * canvas[0] * canvas[1] * 3 <= CACHE_BYTES
@@ -77,8 +100,8 @@ def record_batches(
     fills = {"boxes": 0.0, "labels": PADDING, "crowd": False, "difficult": False, "extent": 0.0}
     return examples.padded_batch(
         batch_size,
-        padded_shapes=([*canvas, 3], {**shapes, "extent": [2]}),
-        padding_values=(np.uint8(0), fills),
+        padded_shapes=([*canvas, 3], {**shapes, "extent": [2], "image_label": []}),
+        padding_values=(np.uint8(0), {**fills, "image_label": PADDING}),
         drop_remainder=shuffle_seed is not None,  # there is none; this makes the size static
     ).prefetch(2)
 

@@ -17,10 +17,11 @@ from kdet.errors import InputError
 from kdet.evaluation.types import Detections
 from kdet.factory import load_model
 from kdet.pipelines.draw import draw_detections
-from kdet.pipelines.files import StrPath, unused_path
+from kdet.pipelines.files import unused_path
 from kdet.pipelines.image_files import find_images, upright_size
 from kdet.pipelines.images import Letterboxed, decode, letterbox, naming_bad_images
 from kdet.pipelines.postprocess import final_detections
+from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ def detect(
 ) -> Iterator[Detections]:
     paths = [source for source in sources if isinstance(source, Path)]
     with naming_bad_images(paths):
-        for batch in _letterboxed_batches(sources, model.image_size):
+        for batch in _letterboxed_batches(sources, model.image_size, model.resize):
             # A short last batch is padded, because each new shape is a compilation.
             count = len(batch.pixels)
             missing = min(BATCH_SIZE, len(sources)) - count
@@ -113,18 +114,20 @@ def detect(
 
 
 def _letterboxed_batches(
-    sources: Sequence[Path | np.ndarray], canvas: tuple[int, int]
+    sources: Sequence[Path | np.ndarray], canvas: tuple[int, int], resize: str
 ) -> Iterator[Letterboxed]:
     names = [os.fsencode(source) for source in sources if isinstance(source, Path)]
     if len(names) == len(sources) > BATCH_SIZE:  # enough to repay building a parallel pipeline
         files = tf.data.Dataset.from_tensor_slices(names).map(
-            lambda name: letterbox(decode(tf.io.read_file(name)), canvas),
+            lambda name: letterbox(decode(tf.io.read_file(name)), canvas, resize),
             num_parallel_calls=tf.data.AUTOTUNE,
         )
         yield from files.batch(BATCH_SIZE).prefetch(2)
         return
     for start in range(0, len(sources), BATCH_SIZE):
-        images = [letterbox(_pixels(s), canvas) for s in sources[start : start + BATCH_SIZE]]
+        images = [
+            letterbox(_pixels(s), canvas, resize) for s in sources[start : start + BATCH_SIZE]
+        ]
         yield Letterboxed(*map(tf.stack, zip(*images, strict=True)))
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from kdet.errors import InputError
 from kdet.evaluation.metrics import find_metric
 from kdet.evaluation.types import Detections
-from kdet.pipelines.files import StrPath, read_json, reading
+from kdet.pipelines.files import read_json
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.formats.records import Record
+from kdet.reading import StrPath, reading
 
 log = logging.getLogger(__name__)
 

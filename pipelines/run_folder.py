@@ -12,7 +12,8 @@ import keras
 
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
-from kdet.pipelines.files import StrPath, unused_path
+from kdet.pipelines.files import unused_path
+from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
 

@@ -8,24 +8,23 @@ from typing import Any
 
 import keras
 
-from kdet.augment import Augmentation, ColorJitter, FlipScaleCrop
 from kdet.detectors.base import Detector
-from kdet.detectors.catalog import find_preset
 from kdet.evaluation.callback import MeanAveragePrecision
-from kdet.factory import build, load_model
-from kdet.losses import MultiTaskLoss
+from kdet.factory import load_model
 from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.demo import write_demo_dataset
 from kdet.pipelines.evaluate import evaluate
-from kdet.pipelines.files import StrPath
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
+from kdet.pipelines.formats.image_labels import labelled_images
 from kdet.pipelines.images import naming_bad_images
-from kdet.pipelines.inputs import batches, fitted_canvas
+from kdet.pipelines.inputs import batches
+from kdet.pipelines.model_setup import detector_for
 from kdet.pipelines.optimizer import make_optimizer
 from kdet.pipelines.predict import BATCH_SIZE, stream_predictions
 from kdet.pipelines.progress import Progress
 from kdet.pipelines.run_folder import KeepBestAndLast, new_run_folder
+from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
 
@@ -55,15 +54,14 @@ def train(
     with new_run_folder(out, chosen.model) as folder:
         dataset = load_dataset(loaded or chosen.data or write_demo_dataset(folder / "data"))
         log.info("%s", dataset)
-        preset = find_preset(chosen.model, chosen.preset)
-        records = dataset.split("train")
-        canvas = fitted_canvas(records, preset.image_size, preset.detector.size_multiple)
-        chosen = chosen.completed(len(records), canvas)
-
         keras.utils.set_random_seed(chosen.seed)
-        detector = _build(chosen, dataset)
+        detector, choices = detector_for(chosen, dataset)
+        training = batches(
+            dataset, "train", detector, chosen.batch_size, chosen.seed, chosen.image_labels
+        )
+        chosen = chosen.completed(len(training), **choices)
         chosen.save(folder / "config.yaml")
-        _fit(detector, chosen, dataset, folder)
+        _fit(detector, chosen, training, dataset, folder)
 
     best = load_model(folder)
     metrics = evaluate(best, dataset)
@@ -75,34 +73,19 @@ def train(
     return Run(folder, best, metrics)
 
 
-def _build(config: TrainConfig, dataset: Dataset) -> Detector:
-    assert config.box_loss is not None and config.box_weight is not None
-    augmentation: list[Augmentation] = [ColorJitter()] if config.color_jitter else []
-    augmentation.append(FlipScaleCrop(config.flip, config.scale, config.shift))
-    return build(
-        config.model,
-        dataset.class_names,
-        config.preset,
-        config.backbone,
-        weights=None if config.weights.lower() == "none" else config.weights,
-        image_size=config.image_size,
-        loss=MultiTaskLoss(box_loss=config.box_loss, box_weight=config.box_weight),
-        augmentation=augmentation,
-        precision=config.precision,
-    )
-
-
-def _fit(model: Detector, config: TrainConfig, dataset: Dataset, folder: Path) -> None:
+def _fit(
+    model: Detector, config: TrainConfig, training: Any, dataset: Dataset, folder: Path
+) -> None:
     assert config.epochs is not None and config.validate_every is not None
-    training = batches(dataset, "train", model, config.batch_size, config.seed)
     validation = batches(dataset, "val", model, config.batch_size)
     model.compile(optimizer=make_optimizer(config, config.epochs * len(training)))
-    log.info(
-        "%s (%s, %s, weights: %s), %dx%d px, %d epochs of %d steps, %s%s, into %s",
-        *(config.model, config.preset, config.backbone, config.weights, *model.image_size),
-        *(config.epochs, len(training), model.dtype_policy.name, " with XLA" * model.jit_compile),
-        folder,
-    )
+    start = f"weights: {config.weights}"
+    if config.backbone:
+        start = f"{config.preset}, {config.backbone}, {start}"
+    size = "{}x{} px".format(*model.image_size)
+    length = f"{config.epochs} epochs of {len(training)} steps"
+    precision = model.dtype_policy.name + " with XLA" * model.jit_compile
+    log.info("%s (%s), %s, %s, %s, into %s", model.name, start, size, length, precision, folder)
     callbacks = [
         MeanAveragePrecision(validation, every=config.validate_every),
         Progress(),
@@ -112,5 +95,7 @@ def _fit(model: Detector, config: TrainConfig, dataset: Dataset, folder: Path) -
     ]
     if config.average_weights:
         callbacks.insert(0, keras.callbacks.SwapEMAWeights(swap_on_epoch=True))
-    with naming_bad_images(r.path for split in ("train", "val") for r in dataset.split(split)):
+    paths = [record.path for split in ("train", "val") for record in dataset.split(split)]
+    paths += labelled_images(config.image_labels) if config.image_labels else ()
+    with naming_bad_images(paths):
         model.fit(training, epochs=config.epochs, callbacks=callbacks, verbose=0)

@@ -17,10 +17,14 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("KDET_TEST_STRICT") else pytest.skip)(reason)
 
 
-def reference(module):
-    """Import part of torch, torchvision or timm."""
+def reference_installed(module):
     if importlib.util.find_spec(module.split(".")[0]) is None:
         unavailable(f"compares against {module}, which `make references` installs")
+
+
+def reference(module):
+    """Import part of torch, torchvision or timm."""
+    reference_installed(module)
     # Triton, which torch imports if it can, crashes beside TensorFlow's copy of LLVM.
     sys.modules.setdefault("triton", None)
     return importlib.import_module(module)

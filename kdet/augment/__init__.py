@@ -5,5 +5,6 @@ import keras  # noqa: F401  (first: see kdet.registration)
 from kdet.augment.base import Augmentation
 from kdet.augment.color import ColorJitter
 from kdet.augment.geometry import FlipScaleCrop
+from kdet.augment.mosaic import Mosaic
 
-__all__ = ["Augmentation", "ColorJitter", "FlipScaleCrop"]
+__all__ = ["Augmentation", "ColorJitter", "FlipScaleCrop", "Mosaic"]

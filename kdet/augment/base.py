@@ -8,7 +8,7 @@ from kdet.ops.types import Batch, Tensor
 
 
 class Augmentation(keras.layers.Layer):
-    """A layer from `Batch` to `Batch` that keeps every shape and draws afresh for each image.
+    """A layer from `Batch` to `Batch` with static shapes, which draws afresh for each image.
 
     Detectors call these in training only. They work in float32 whatever the global policy is.
     """

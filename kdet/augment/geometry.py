@@ -9,7 +9,7 @@ from keras import ops
 
 from kdet.augment.base import Augmentation
 from kdet.errors import InputError
-from kdet.ops.boxes import area, clip, corners
+from kdet.ops.boxes import area, corners
 from kdet.ops.types import FILL, PADDING, Batch, Tensor
 
 
@@ -77,10 +77,18 @@ def warp(
         pick(a, b) for pick in (ops.minimum, ops.maximum) for a, b in ((xa, xb), (ya, yb))
     ]
     moved = ops.stack(sorted_corners, axis=-1)
-    boxes = clip(moved, height, width)
+    canvas = ops.array([0, 0, width, height], "float32")
+    return crop_truth(batch._replace(images=images + FILL, boxes=moved), canvas, min_visible)
+
+
+def crop_truth(batch: Batch, window: Tensor, min_visible: float) -> Batch:
+    """Clip boxes to the box `window`. Those with under `min_visible` left become ignored."""
+    low, high = (ops.concatenate([corner] * 2, axis=-1) for corner in ops.split(window, 2, axis=-1))
+    boxes = ops.minimum(ops.maximum(batch.boxes, low), high)
     present = (batch.labels >= 0) & (area(boxes) > 0)
-    ignore = present & (batch.ignore | (area(boxes) < min_visible * area(moved)))
-    return Batch(images + FILL, boxes, ops.where(present, batch.labels, PADDING), ignore)
+    ignore = present & (batch.ignore | (area(boxes) < min_visible * area(batch.boxes)))
+    labels = ops.where(present, batch.labels, PADDING)
+    return batch._replace(boxes=boxes, labels=labels, ignore=ignore)
 
 
 def _resampling_matrix(size: int, scale: Tensor, offset: Tensor) -> Tensor:

@@ -29,6 +29,10 @@ class AnchorDetector(Detector):
         super().__init__(network, class_names, **kwargs)
         self.objective = loss  # Keras owns the attribute `loss`
 
+    @classmethod
+    def box_loss_options(cls, box_loss: keras.losses.Loss | str, weight: float) -> dict[str, Any]:
+        return {"loss": MultiTaskLoss(box_loss=box_loss, box_weight=weight)}
+
     def anchors(self, image_size: tuple[int, int]) -> np.ndarray:
         """[A, 4], in the order of the network's rows."""
         raise NotImplementedError

@@ -1,15 +1,17 @@
 """The base class of every detector."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 from keras import ops
 
 from kdet.augment.base import Augmentation
 from kdet.augment.color import ColorJitter
 from kdet.augment.geometry import FlipScaleCrop
 from kdet.detectors.checks import check_batch
+from kdet.detectors.multi_scale import SizeSwitch, resized, scaled_size
 from kdet.detectors.precision import computing_in, resolve_precision, set_precision
 from kdet.errors import InputError
 from kdet.ops.boxes import clip
@@ -28,10 +30,13 @@ class Detector(keras.Model):
 
     `x` is RGB [B, H, W, 3] in 0 to 255. `y` is a dict of "boxes" [B, M, 4] in the pixels of `x` and
     "labels" [B, M], padded with -1, and optionally the flags "crowd" and "difficult" [B, M].
+    YOLO9000 also takes "image_label" [B]: the class of an image without boxes, else -1.
 
     Args:
         network: Gives raw outputs from images. It stays available as `detector.network`.
-        image_size: The side, or height and width, that pictures are letterboxed to.
+        image_size: The side, or height and width, that pictures are resized to.
+        resize: "letterbox" keeps a picture's shape and pads it; "stretch" fills the canvas.
+        multi_scale: Longer sides, among which training draws a new one every ten batches.
         augmentation: Layers applied in training. Default: `ColorJitter` and `FlipScaleCrop`.
         precision: Of the training step. Inference is always float32, so that a model gives the
             same boxes through every interface.
@@ -42,12 +47,16 @@ class Detector(keras.Model):
 
     loss_names: ClassVar[tuple[str, ...]]
     size_multiple: ClassVar[int] = 32
+    learns_from_image_labels: ClassVar[bool] = False
+    parents: Sequence[int] = ()  # of each class, if classes form a tree
 
     def __init__(
         self,
         network: keras.Model,
         class_names: Sequence[str],
         image_size: int | Sequence[int] = 640,
+        resize: str = "letterbox",
+        multi_scale: Sequence[int] = (),
         augmentation: Sequence[Augmentation] | None = None,
         precision: str = "auto",
         score_threshold: float = 0.05,
@@ -64,10 +73,16 @@ class Detector(keras.Model):
             raise InputError(f"class_names must be a list of distinct names, not {class_names!r}")
         height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
         self._check_size(height, width)
+        for side in multi_scale:
+            self._check_size(side, side)
+        if resize not in ("letterbox", "stretch"):
+            raise InputError(f"unknown resize {resize!r}; use letterbox or stretch")
         set_precision(network, "float32")
         self.network = network
         self.class_names = names
         self.image_size = (height, width)
+        self.resize = resize
+        self.multi_scale = list(multi_scale)
         if augmentation is None:
             augmentation = [ColorJitter(), FlipScaleCrop()]
         self.augmentation = list(augmentation)
@@ -90,6 +105,37 @@ class Detector(keras.Model):
     def candidates(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Forward and decode: boxes [B, A, 4] and class scores [B, A, K]."""
         raise NotImplementedError
+
+    @classmethod
+    def box_loss_options(cls, box_loss: keras.losses.Loss | str, weight: float) -> dict[str, Any]:
+        """The constructor arguments that choose this box loss."""
+        raise NotImplementedError
+
+    def output_channels(self) -> dict[str, list[tuple[Hashable, Hashable]]]:
+        """For each layer whose size depends on the classes, what each output is: where, and what.
+
+        The "what" of a class's output is its name, and that of any other is not a string.
+        """
+        raise NotImplementedError
+
+    def anchor_sizes(self) -> np.ndarray | None:
+        """Widths and heights [n, 2] of the anchors at `image_size`, if there are any."""
+        return None
+
+    def fit_anchors(self, sizes: np.ndarray) -> None:
+        """Replace the anchors with as many that suit boxes of `sizes` [n, 2] better, if found."""
+        raise NotImplementedError
+
+    def training_sizes(self) -> list[tuple[int, int]]:
+        """Smallest first. Training images are best supplied at the last."""
+        sizes = {scaled_size(self.image_size, side) for side in self.multi_scale}
+        return sorted(sizes) or [self.image_size]
+
+    def make_train_function(self, force: bool = False) -> None:
+        if not self.multi_scale:
+            super().make_train_function(force)
+        elif force or self.train_function is None:
+            self.train_function: Any = SizeSwitch(self, self.training_sizes())
 
     def shortlist(self, images: Tensor) -> dict[str, Tensor]:
         """The best "boxes", "scores" and "labels" [B, N], clipped and sorted but not suppressed."""
@@ -149,6 +195,8 @@ class Detector(keras.Model):
             raise InputError("detectors do not take sample or class weights")
         self._check_size(*x.shape[1:3])
         batch = Batch.from_xy(x, y)
+        if training and isinstance(self.train_function, SizeSwitch):
+            batch = resized(batch, self.train_function.size)
         for layer in self.augmentation if training else ():
             batch = layer(batch)
         with computing_in(self.network, self.dtype_policy.name):
@@ -158,14 +206,15 @@ class Detector(keras.Model):
         penalties = (ops.cast(penalty, "float32") for penalty in self.network.losses)
         return sum(terms.values()) + sum(penalties)
 
-    def _check_size(self, height: int | None, width: int | None) -> None:
+    @classmethod
+    def _check_size(cls, height: int | None, width: int | None) -> None:
         if height is None or width is None:
             raise InputError(
                 "images must have one fixed size. To go on at another, call compile() again"
             )
-        if any(side <= 0 or side % self.size_multiple for side in (height, width)):
+        if any(side <= 0 or side % cls.size_multiple for side in (height, width)):
             raise InputError(
-                f"image height and width must be multiples of {self.size_multiple}, "
+                f"image height and width must be multiples of {cls.size_multiple}, "
                 f"not {height} and {width}"
             )
 
@@ -175,6 +224,8 @@ class Detector(keras.Model):
             "name": self.name,
             "class_names": list(self.class_names),
             "image_size": list(self.image_size),
+            "resize": self.resize,
+            "multi_scale": list(self.multi_scale),
             "augmentation": keras.saving.serialize_keras_object(list(self.augmentation)),
             "precision": self.precision,
             "score_threshold": self.score_threshold,

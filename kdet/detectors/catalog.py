@@ -1,14 +1,21 @@
 """The one table from model names to classes and presets."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kdet.augment.base import Augmentation
+from kdet.augment.color import ColorJitter
+from kdet.augment.geometry import FlipScaleCrop
+from kdet.augment.mosaic import Mosaic
 from kdet.detectors.base import Detector
 from kdet.detectors.retinanet import RetinaNet
+from kdet.detectors.yolo import designs
+from kdet.detectors.yolo.base import OWN_BOX_LOSS
+from kdet.detectors.yolo.v1 import YoloV1
+from kdet.detectors.yolo.v2 import YoloV2
+from kdet.detectors.yolo.v3 import YoloV3
+from kdet.detectors.yolo.v9000 import Yolo9000
 from kdet.errors import InputError
-from kdet.networks.resnet import RESNETS
-
-BACKBONES = tuple(RESNETS)
 
 
 @dataclass(frozen=True)
@@ -17,34 +24,83 @@ class Preset:
     summary: str
     backbone: str
     image_size: int
-    box_loss: str
-    box_weight: float
-    learning_rate: float  # for fine-tuning with AdamW at batch 8
+    learning_rate: float  # for AdamW at batch 8
+    design: designs.Design | None = None  # for a network made of Darknet sections
+    box_loss: str = OWN_BOX_LOSS
+    box_weight: float = 1.0
+    mosaic: float = 0.0  # its probability
+    multi_scale: bool = False
+    scale_range: tuple[float, float] = (320 / 416, 608 / 416)  # of multi-scale, in image sizes
     options: dict[str, Any] = field(default_factory=dict)
 
 
+def _presets(paper: Preset, summary: str, **changes: Any) -> dict[str, Preset]:
+    light = replace(
+        paper, backbone="resnet18", image_size=320, learning_rate=5e-4, multi_scale=False
+    )
+    small = replace(light, summary=summary, scale_range=(0.9, 1.1), **changes)
+    return {"paper": paper, "small": small}
+
+
+_V3 = Preset(YoloV3, "three scales", "darknet53", 416, 5e-4, designs.v3, multi_scale=True)
+_V2 = Preset(
+    YoloV2, "passthrough, five anchors", "darknet19", 416, 5e-4, designs.v2, multi_scale=True
+)
+_V1 = Preset(YoloV1, "7x7 grid, two dense layers", "extraction", 448, 5e-5, designs.v1)
+
 MODELS: dict[str, dict[str, Preset]] = {
-    "retinanet": {
-        "paper": Preset(
-            RetinaNet,
-            summary="256-wide pyramid, four-layer towers",
-            backbone="resnet50",
-            image_size=640,
-            box_loss="smooth_l1",
-            box_weight=1.0,
-            learning_rate=2e-4,
+    "retinanet": _presets(
+        Preset(
+            RetinaNet, "256 wide, four-layer towers", "resnet50", 640, 2e-4, box_loss="smooth_l1"
         ),
-        "small": Preset(
-            RetinaNet,
-            summary="64-wide pyramid, two-layer towers",
-            backbone="resnet18",
-            image_size=320,
-            box_loss="giou",
-            box_weight=1.0,
-            learning_rate=5e-4,
-            options={"width": 64, "depth": 2, "anchor_size": 16.0},
+        "64 wide, two-layer towers",
+        box_loss="giou",
+        options={"width": 64, "depth": 2, "anchor_size": 16.0},
+    ),
+    "yolov1": _presets(
+        replace(_V1, options={"resize": "stretch"}),
+        "10x10 grid, one dense layer",
+        design=designs.v1_light,
+    ),
+    "yolov2": _presets(
+        _V2,
+        "the same, 192 wide",
+        design=designs.v2_light,
+        image_size=352,
+        multi_scale=True,
+        box_weight=5.0,
+    ),
+    "yolo9000": _presets(
+        replace(
+            _V2,
+            detector=Yolo9000,
+            summary="class tree, three anchors",
+            image_size=544,
+            design=designs.v9000,
+            scale_range=(320 / 544, 608 / 544),
         ),
-    },
+        "the same, 256 wide",
+        design=designs.v9000_light,
+        box_weight=5.0,
+    ),
+    "yolov3": _presets(_V3, "the same, a quarter as wide", design=designs.v3_light),
+    "yolov3-tiny": _presets(
+        replace(_V3, summary="two scales", backbone="darknet-tiny", design=designs.tiny),
+        "the same, half as wide",
+        design=designs.tiny_light,
+    ),
+    "yolov3-spp": _presets(
+        replace(
+            _V3,
+            summary="three scales, SPP, mosaic",
+            design=designs.spp,
+            box_loss="ciou",
+            box_weight=3.0,
+            mosaic=0.5,
+        ),
+        "the same, a quarter as wide",
+        design=designs.spp_light,
+    ),
 }
 
 
@@ -54,3 +110,11 @@ def find_preset(model: str, preset: str) -> Preset:
     if preset not in MODELS[model]:
         raise InputError(f"unknown preset {preset!r}; use {', '.join(MODELS[model])}")
     return MODELS[model][preset]
+
+
+def augmentation_layers(
+    mosaic: float, color_jitter: bool = True, **geometry: Any
+) -> list[Augmentation]:
+    """The usual layers in their order. `geometry` goes to `FlipScaleCrop`."""
+    colour: list[Augmentation] = [ColorJitter()] if color_jitter else []
+    return [*colour, FlipScaleCrop(**geometry), *([Mosaic(mosaic)] if mosaic else [])]

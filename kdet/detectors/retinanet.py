@@ -1,12 +1,14 @@
 """RetinaNet (Lin et al., 2017)."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from kdet.anchor_fit import coverage
 from kdet.detectors.anchor_based import AnchorDetector
 from kdet.errors import InputError
 from kdet.losses.multitask import MultiTaskLoss
@@ -76,9 +78,34 @@ class RetinaNet(AnchorDetector):
         self.anchor_ratios = tuple(anchor_ratios)
 
     def anchors(self, image_size: tuple[int, int]) -> np.ndarray:
-        sides = [self.anchor_size * scale for scale in self.anchor_scales]
-        shapes = anchor_shapes(sides, self.anchor_ratios) / STRIDES[0]
-        return np.concatenate([anchor_grid(image_size, s, shapes * s) for s in STRIDES])
+        levels = zip(STRIDES, np.split(self.anchor_sizes(), len(STRIDES)), strict=True)
+        return np.concatenate([anchor_grid(image_size, *level) for level in levels])
+
+    def anchor_sizes(self) -> np.ndarray:
+        return self._pyramid_of(self.anchor_size, self.anchor_ratios)
+
+    def _pyramid_of(self, side: float, ratios: Sequence[float]) -> np.ndarray:
+        shapes = anchor_shapes([side * scale for scale in self.anchor_scales], ratios)
+        return np.concatenate([shapes * stride / STRIDES[0] for stride in STRIDES])
+
+    def fit_anchors(self, sizes: np.ndarray) -> None:
+        """Sizes must double with each level, so only the smallest and the ratios are free."""
+        count = len(self.anchor_ratios)
+        spreads = (np.linspace(tail, 1 - tail, count) for tail in (0.03, 0.1, 0.2))
+        ratios = [np.quantile(sizes[:, 1] / sizes[:, 0], shares).round(3) for shares in spreads]
+        # The current ones come first and win ties. Anchors much smaller than their stride would
+        # leave gaps between cells.
+        choices = itertools.product(
+            (self.anchor_size, 32.0, 24.0, 16.0, 12.0),
+            (self.anchor_ratios, *(tuple(values.tolist()) for values in ratios)),
+        )
+        self.anchor_size, self.anchor_ratios = max(
+            choices, key=lambda choice: round(coverage(sizes, self._pyramid_of(*choice)).recall, 2)
+        )
+
+    def output_channels(self) -> dict[str, list[tuple[Hashable, Hashable]]]:
+        anchors = range(len(self.anchor_scales) * len(self.anchor_ratios))
+        return {"class_logits_output": [(a, name) for a in anchors for name in self.class_names]}
 
     def match(self, anchors: Tensor, batch: Batch) -> Tensor:
         return match(anchors, batch, positive_iou=0.5, background_iou=0.4)

@@ -9,6 +9,7 @@ import numpy as np
 from kdet.detectors.checks import check_batch
 from kdet.errors import InputError
 from kdet.evaluation.metrics import find_metric
+from kdet.evaluation.names import lifted
 from kdet.evaluation.types import Detections, Truth, box_areas
 
 ARRAY_BATCH_SIZE = 8
@@ -41,7 +42,8 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         if not pairs:
             raise InputError("the validation data is empty, or a generator that is used up")
         truths, detections = zip(*pairs, strict=True)
-        figures = self.metric(truths, detections, self.model.class_names)
+        found = lifted(detections, truths, self.model.parents, self.model.nms_threshold)
+        figures = self.metric(truths, found, self.model.class_names)
         logs.update({f"val_{name}": figures[name] or 0.0 for name in ("AP", "AP50")})
 
     def _batches(self) -> Iterable[tuple[Any, Mapping[str, Any]]]:

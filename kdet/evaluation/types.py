@@ -27,3 +27,11 @@ class Detections(NamedTuple):
 
 def box_areas(boxes: np.ndarray) -> np.ndarray:
     return np.prod(np.maximum(boxes[..., 2:] - boxes[..., :2], 0), axis=-1)
+
+
+def overlaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Shared area and IoU [m, n] of boxes [m, 4] and [n, 4]."""
+    a, b = a[:, None].astype(float), b[None]
+    low, high = np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])
+    shared = box_areas(np.concatenate([low, high], axis=-1))
+    return shared, shared / np.maximum(box_areas(a) + box_areas(b) - shared, 1e-12)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kdet.evaluation.types import Detections, Truth, box_areas
+from kdet.evaluation.types import Detections, Truth, box_areas, overlaps
 
 MIN_IOU = 0.5
 
@@ -42,12 +42,12 @@ def _match(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
     hit = np.zeros(len(found.scores), bool)
     if not len(truth.labels):
         return hit, ~hit
-    a, b = found.boxes[:, None].astype(float), truth.boxes[None]
-    low, high = np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])
-    shared = box_areas(np.concatenate([low, high], axis=-1))
-    shared *= found.labels[:, None] == truth.labels
-    iou = np.where(truth.crowd, 0, shared / np.maximum(box_areas(a) + box_areas(b) - shared, 1e-12))
-    in_crowd = (truth.crowd & (shared > 0) & (shared >= MIN_IOU * box_areas(a))).any(axis=1)
+    shared, iou = (found.labels[:, None] == truth.labels) * np.array(
+        overlaps(found.boxes, truth.boxes)
+    )
+    iou = np.where(truth.crowd, 0, iou)
+    inside = (shared > 0) & (shared >= MIN_IOU * box_areas(found.boxes)[:, None])
+    in_crowd = (truth.crowd & inside).any(axis=1)
 
     best, matched = iou.argmax(axis=1), iou.max(axis=1) >= MIN_IOU
     ignored = np.where(matched, truth.difficult[best], in_crowd)

@@ -3,6 +3,7 @@
 import keras  # noqa: F401  (first: see kdet.registration)
 
 from kdet.losses.focal import FocalLoss
+from kdet.losses.hierarchical import HierarchicalLoss
 from kdet.losses.iou import CIoULoss, DIoULoss, GIoULoss, IoULoss, OverlapLoss
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.losses.smooth_l1 import SmoothL1Loss
@@ -12,6 +13,7 @@ __all__ = [
     "DIoULoss",
     "FocalLoss",
     "GIoULoss",
+    "HierarchicalLoss",
     "IoULoss",
     "MultiTaskLoss",
     "OverlapLoss",

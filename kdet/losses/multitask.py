@@ -27,6 +27,12 @@ BOX_LOSSES: dict[str, Callable[[], keras.losses.Loss]] = {
 _ANY_BOX = np.array([0, 0, 1, 1], "float32")
 
 
+def box_loss_named(name: str) -> keras.losses.Loss:
+    if name not in BOX_LOSSES:
+        raise InputError(f"unknown box loss {name!r}; use {', '.join(BOX_LOSSES)}")
+    return BOX_LOSSES[name]()
+
+
 @keras.saving.register_keras_serializable("kdet")
 class MultiTaskLoss(keras.losses.Loss):
     """Class loss on rows that are not ignored plus box loss on positives, per positive.
@@ -50,9 +56,7 @@ class MultiTaskLoss(keras.losses.Loss):
     ) -> None:
         super().__init__(**kwargs)
         if isinstance(box_loss, str):
-            if box_loss not in BOX_LOSSES:
-                raise InputError(f"unknown box loss {box_loss!r}; use {', '.join(BOX_LOSSES)}")
-            box_loss = BOX_LOSSES[box_loss]()
+            box_loss = box_loss_named(box_loss)
         self.class_loss = class_loss or FocalLoss()
         self.box_loss: keras.losses.Loss = box_loss
         self.class_weight = class_weight

@@ -20,16 +20,25 @@ class ConvNorm(keras.layers.Layer):
     """
 
     def __init__(
-        self, filters: int, size: int, stride: int = 1, frozen_norm: bool = False, **kwargs: Any
+        self,
+        filters: int,
+        size: int,
+        stride: int = 1,
+        frozen_norm: bool = False,
+        padding: int | None = None,
+        groups: int = 1,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.filters = filters
         self.size = size
         self.stride = stride
         self.frozen_norm = frozen_norm
+        self.padding = size // 2 if padding is None else padding
+        self.groups = groups
 
-    def build(self, input_shape: tuple[int | None, ...]) -> None:
-        shape = (self.size, self.size, input_shape[-1], self.filters)
+    def build(self, input_shape: tuple[Any, ...]) -> None:
+        shape = (self.size, self.size, input_shape[-1] // self.groups, self.filters)
         self.kernel = self.add_weight(shape, "he_normal", name="kernel", autocast=False)
 
         def vector(name: str, initializer: str, trainable: bool) -> keras.Variable:
@@ -59,16 +68,25 @@ class ConvNorm(keras.layers.Layer):
 
     def _convolve(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         kernel = ops.cast(kernel, self.compute_dtype)
-        if self.stride == 1 or self.size == 1:
-            return ops.conv(inputs, kernel, self.stride, "same", "channels_last")
-        side = (self.size // 2, self.size // 2)
-        padded = ops.pad(inputs, ((0, 0), side, side, (0, 0)))
-        return ops.conv(padded, kernel, self.stride, "valid", "channels_last")
+        same = self.stride == 1 and 2 * self.padding + 1 == self.size
+        if self.padding and not same:
+            side = (self.padding, self.padding)
+            inputs = ops.pad(inputs, ((0, 0), side, side, (0, 0)))
+        how = (self.stride, "same" if same else "valid", "channels_last")
+        if self.groups == 1:
+            return ops.conv(inputs, kernel, *how)
+        if self.groups == inputs.shape[-1]:
+            kernel = ops.reshape(kernel, (self.size, self.size, self.groups, -1))
+            return ops.depthwise_conv(inputs, kernel, *how)
+        # Without XLA, TensorFlow has no grouped convolution on a CPU.
+        parts = zip(*(ops.split(t, self.groups, axis=-1) for t in (inputs, kernel)), strict=True)
+        return ops.concatenate([ops.conv(*part, *how) for part in parts], axis=-1)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        sides = (side and -(-side // self.stride) for side in input_shape[1:3])
+        growth = 2 * self.padding - self.size
+        sides = (side and (side + growth) // self.stride + 1 for side in input_shape[1:3])
         return (input_shape[0], *sides, self.filters)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("filters", "size", "stride", "frozen_norm")
+        names = ("filters", "size", "stride", "frozen_norm", "padding", "groups")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}

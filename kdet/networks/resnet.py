@@ -39,24 +39,28 @@ def resnet(name: str, frozen_norm: bool = False, frozen_stages: int = 0) -> kera
     for stage, depth in enumerate(depths, start=1):
         conv = partial(ConvNorm, frozen_norm=frozen_norm, trainable=frozen_stages <= stage)
         for index in range(depth):
-            stride = 2 if stage > 1 and index == 0 else 1
-            x = _block(x, conv, 32 * 2**stage, stride, bottleneck, f"layer{stage}-{index}")
+            x = _block(x, conv, block_plan(stage, index, bottleneck), f"layer{stage}-{index}")
         features[f"C{stage + 1}"] = x
     return keras.Model(images, features, name=name)
 
 
-def _block(
-    x: Tensor, conv: "partial[ConvNorm]", width: int, stride: int, bottleneck: bool, name: str
-) -> Tensor:
+def block_plan(stage: int, index: int, bottleneck: bool) -> list[tuple[int, int, int]]:
+    """Filters, size and stride of each convolution in a block. Stages count from 1."""
+    width, stride = 32 * 2**stage, 2 if stage > 1 and index == 0 else 1
     if bottleneck:
-        plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-    else:
-        plan = [(width, 3, stride), (width, 3, 1)]
+        return [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+    return [(width, 3, stride), (width, 3, 1)]
+
+
+def _block(
+    x: Tensor, conv: "partial[ConvNorm]", plan: list[tuple[int, int, int]], name: str
+) -> Tensor:
     branch = x
     for number, shape in enumerate(plan, start=1):
         branch = conv(*shape, name=f"{name}-conv{number}")(branch)
         if number < len(plan):
             branch = layers.ReLU()(branch)
-    if stride > 1 or x.shape[-1] != branch.shape[-1]:
+    if x.shape[-1] != branch.shape[-1]:
+        stride = max(step for _, _, step in plan)
         x = conv(branch.shape[-1], 1, stride, name=f"{name}-downsample-0")(x)
     return layers.ReLU()(layers.Add()([x, branch]))

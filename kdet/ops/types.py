@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     boxes: Tensor  # [B, M, 4]
     labels: Tensor  # [B, M] int32, PADDING in unused rows
     ignore: Tensor  # [B, M] bool: regions that are neither object nor background
+    image_labels: Tensor  # [B] int32: the class of an image that has no boxes, else PADDING
 
     @classmethod
     def from_xy(cls, x: Tensor, y: Mapping[str, Tensor]) -> "Batch":
@@ -36,4 +37,6 @@ class Batch(NamedTuple):
                 ignore = ignore | ops.cast(y[flag], "bool")
         # Padding may hold anything, NaN included, and must not reach a gradient.
         boxes = ops.where(present[..., None], ops.cast(y["boxes"], "float32"), 0.0)
-        return cls(ops.cast(x, "float32"), boxes, labels, ignore & present)
+        image_labels = y["image_label"] if "image_label" in y else 0 * labels[:, 0] + PADDING
+        images = ops.cast(x, "float32")
+        return cls(images, boxes, labels, ignore & present, ops.cast(image_labels, "int32"))

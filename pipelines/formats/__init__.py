@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from kdet.errors import InputError
-from kdet.pipelines.files import StrPath
 from kdet.pipelines.formats import coco, voc, yolo
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.formats.records import Notes
+from kdet.reading import StrPath
 
 READERS = {"YOLO": yolo, "VOC": voc, "COCO": coco}
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kdet.errors import InputError
-from kdet.pipelines.files import read_json, reading
+from kdet.pipelines.files import read_json
 from kdet.pipelines.formats.records import UNSPLIT, Annotations, Notes, Object, Record, make_truth
 from kdet.pipelines.image_files import upright_size
+from kdet.reading import reading
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),

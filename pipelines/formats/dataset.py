@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kdet.errors import InputError
+from kdet.evaluation.names import pair_names
 from kdet.pipelines.formats.records import UNSPLIT, Annotations, Record
 
 log = logging.getLogger(__name__)
@@ -95,8 +96,7 @@ class Dataset:
 
     def relabelled(self, records: Sequence[Record], class_names: Sequence[str]) -> list[Record]:
         """`records` with labels that index a model's `class_names`. Classes pair by name."""
-        index = {name: label for label, name in enumerate(class_names)}
-        table = np.array([index.get(name, -1) for name in self.class_names], np.int32)
+        table = np.array(pair_names(self.class_names, class_names), np.int32)
         used = np.unique(np.concatenate([record.truth.labels for record in records]))
         if unknown := [self.class_names[label] for label in used if table[label] < 0]:
             raise InputError(

@@ -26,6 +26,7 @@ class Record:
     truth: Truth
     image_id: int | str  # how a COCO results file refers to the image
     category_ids: Mapping[int | str, int]  # and to each class: id to label
+    image_label: int = -1  # the class of an image that has a label in place of boxes
 
 
 class Annotations(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from kdet.errors import InputError
-from kdet.pipelines.files import read_text, reading, visible_files
+from kdet.pipelines.files import visible_files
 from kdet.pipelines.formats.records import (
     UNSPLIT,
     Annotations,
@@ -17,6 +17,7 @@ from kdet.pipelines.formats.records import (
     make_truth,
 )
 from kdet.pipelines.image_files import find_images, upright_size
+from kdet.reading import numbered_lines, reading
 
 
 class _File(NamedTuple):
@@ -79,7 +80,7 @@ def _by_stem(folder: Path | None, find: Callable[[Path], list[Path]]) -> dict[st
 
 def _splits(folder: Path) -> dict[str, list[str]]:
     lists = {
-        name: [line.strip() for line in read_text(path).splitlines() if line.strip()]
+        name: [line for _, line in numbered_lines(path)]
         for name in ("train", "val", "test", "trainval")
         if (path := folder / f"{name}.txt").is_file()
     }

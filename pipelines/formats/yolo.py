@@ -4,7 +4,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kdet.errors import InputError
-from kdet.pipelines.files import read_text, read_yaml, reading
+from kdet.pipelines.files import read_yaml
 from kdet.pipelines.formats.records import (
     Annotations,
     Notes,
@@ -14,6 +14,7 @@ from kdet.pipelines.formats.records import (
     make_truth,
 )
 from kdet.pipelines.image_files import find_images, upright_size
+from kdet.reading import numbered_lines, reading
 
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "test": "test"}
 _NO_VALUE: tuple[object, ...] = ("", "null", "~", [])
@@ -101,11 +102,10 @@ def _images(place: Path, roots: list[Path]) -> list[Path]:
     if place.is_dir():
         return find_images(place)
     images = []
-    for number, line in enumerate(read_text(place).splitlines(), start=1):
-        if line.strip():
-            if (image := _locate(line.strip(), [place.parent, *roots])) is None:
-                raise InputError(f"{place}, line {number}: there is no image {line.strip()}")
-            images.append(image)
+    for number, line in numbered_lines(place):
+        if (image := _locate(line, [place.parent, *roots])) is None:
+            raise InputError(f"{place}, line {number}: there is no image {line}")
+        images.append(image)
     return images
 
 
@@ -120,13 +120,12 @@ def _label_file(image: Path) -> Path:
 
 def _parse(path: Path, size: tuple[int, int], class_count: int, keypoints: bool) -> list[Object]:
     objects = []
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
-        if line.strip():
-            try:
-                row = [*map(float, line.split())]
-                objects.append(_parse_row(row[:5] if keypoints else row, size, class_count))
-            except ValueError as error:
-                raise InputError(f"{path}, line {number}: {error}") from error
+    for number, line in numbered_lines(path):
+        try:
+            row = [*map(float, line.split())]
+            objects.append(_parse_row(row[:5] if keypoints else row, size, class_count))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}") from error
     return objects
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from kdet.augment import ColorJitter, FlipScaleCrop
+from kdet.augment import ColorJitter, FlipScaleCrop, Mosaic
 from kdet.augment.geometry import warp
 from kdet.ops.types import FILL, Batch
 from tests.support import as_numpy, random_boxes, reference
@@ -95,3 +95,31 @@ def test_hue_jitter_changes_colour_but_not_luma():
     luma = [0.299, 0.587, 0.114]
     assert np.abs(out - images).mean() > 1
     assert_allclose(out @ luma, images @ luma, atol=0.01)
+
+
+def flat_images():
+    """Four images, each of one value and filled by one box whose label is that value."""
+    images = np.arange(4).reshape(4, 1, 1, 1) * np.ones((4, 40, 60, 3))
+    y = {"boxes": np.tile([0, 0, 60, 40], (4, 1, 1)), "labels": np.arange(4)[:, None]}
+    return images, y
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_mosaic_boxes_tile_the_image_with_their_own_pixels(seed):
+    out = as_numpy(Mosaic(1.0, seed=seed)(Batch.from_xy(*flat_images())))
+    for image, boxes, labels, ignore in zip(*out[:4], strict=True):
+        assert sorted(labels) == [0, 1, 2, 3]
+        painted = np.full(image.shape, -1)
+        for (x1, y1, x2, y2), label, ignored in zip(boxes.astype(int), labels, ignore, strict=True):
+            painted[y1:y2, x1:x2] = label
+            assert ignored == ((x2 - x1) * (y2 - y1) < 0.3 * 40 * 60)
+        assert_array_equal(image, painted)
+
+
+def test_mosaic_leaves_small_batches_and_images_with_only_a_label():
+    images, y = flat_images()
+    three = Batch.from_xy(images[:3], {key: value[:3] for key, value in y.items()})
+    for batch in (three, Batch.from_xy(images, {**y, "image_label": np.array([-1, 2, -1, -1])})):
+        out = as_numpy(Mosaic(1.0)(batch))
+        assert_array_equal(out.images, batch.images)
+        assert out.labels[out.labels >= 0].tolist() == list(range(len(out.images)))

@@ -11,30 +11,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import yaml
-from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from PIL import Image
 
 import kdet
-from kdet.cli import main
 from kdet.pipelines.run_folder import KeepBestAndLast
+from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import scenes, write, write_coco, write_yolo
 from tests.support import ROOT, iou, python, require_imagenet
 
+pytestmark = pytest.mark.xdist_group("commands")  # they share one training run
+
 TINY = ["--model", "retinanet", "--preset", "small", "--weights", "none", "--image-size", "64"]
-
-
-def run(*arguments):
-    result = CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
-    assert result.exit_code == 0, result.stderr
-    return result.stdout
-
-
-def refusal(*arguments):
-    result = CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
-    assert result.exit_code != 0
-    assert not result.stdout
-    return result.stderr.splitlines()[-1]
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +80,7 @@ def test_progress_goes_to_standard_error_without_tensorflows_noise(training):
     _, done = training
     lines = done.stderr.splitlines()
     epochs = [line for line in lines if line.startswith("epoch")]
-    assert (len(epochs), len(lines)) == (24, 28), done.stderr
+    assert (len(epochs), len(lines)) == (24, 29), done.stderr
     assert all(word in epochs[0] for word in ("class_loss", "box_loss", "val_AP50", "left"))
     assert done.stdout.split()[:4] == ["class", "AP", "AP50", "cat"]
 

@@ -18,7 +18,13 @@ RAMP = np.stack([*np.mgrid[0:240:10, 0:240:6], np.full((24, 40), 90)], axis=-1).
 
 
 def model():
-    return SimpleNamespace(class_names=CLASS_NAMES, image_size=(64, 96), trained_on="")
+    return SimpleNamespace(
+        class_names=CLASS_NAMES,
+        image_size=(64, 96),
+        resize="letterbox",
+        training_sizes=lambda: [(64, 96)],
+        trained_on="",
+    )
 
 
 @pytest.mark.parametrize("endian", "<>")

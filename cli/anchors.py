@@ -1,0 +1,23 @@
+import json
+
+import click
+
+
+@click.command()
+@click.argument("path")
+@click.option("-k", "count", type=click.IntRange(1, 100), default=9, show_default=True)
+@click.option("--image-size", type=click.IntRange(1), default=416, show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def anchors(path: str, count: int, image_size: int, as_json: bool) -> None:
+    """Fit K anchors to the training boxes of a dataset."""
+    from kdet.pipelines.anchors import find_anchors
+
+    found = find_anchors(path, count, image_size)
+    if as_json:
+        click.echo(json.dumps(found))
+        return
+    for unit, size in ((f"pixels at {image_size}", 1), ("cells, for [region]", 32)):
+        pairs = ",  ".join(f"{w / size:.4g},{h / size:.4g}" for w, h in found["anchors"])
+        click.echo(f"width,height in {unit}: {pairs}")
+    click.echo(f"mean IoU: {found['mean_iou']:.3f}")
+    click.echo(f"recall at IoU 0.5: {found['recall']:.3f}")

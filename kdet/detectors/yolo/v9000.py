@@ -1,0 +1,74 @@
+"""YOLO9000 (Redmon and Farhadi, 2017)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kdet.detectors.yolo.anchored import Assigned
+from kdet.detectors.yolo.base import total
+from kdet.detectors.yolo.v2 import YoloV2
+from kdet.errors import InputError
+from kdet.losses.hierarchical import HierarchicalLoss
+from kdet.ops.indexing import gather
+from kdet.ops.tree import descend, log_probabilities
+from kdet.ops.types import Batch, Tensor
+
+
+@keras.saving.register_keras_serializable("kdet")
+class Yolo9000(YoloV2):
+    """YOLO v2 whose classes form a tree, and which also learns from labels of whole images.
+
+    Each box gets one class, the deepest that is likely enough, and its objectness as the score.
+
+    Args:
+        parents: Each class's parent, or -1 at the top. Default: all are at the top.
+        tree_threshold: The probability that a class needs for prediction to descend to it.
+    """
+
+    learns_from_image_labels = True
+
+    def __init__(
+        self,
+        class_names: Sequence[str],
+        *args: Any,
+        parents: Sequence[int] | None = None,
+        tree_threshold: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        parents = [-1] * len(class_names) if parents is None else list(parents)
+        if len(parents) != len(class_names) or any(not -1 <= p < n for n, p in enumerate(parents)):
+            raise InputError("parents must give each class an earlier class, or -1")
+        super().__init__(class_names, *args, **kwargs)
+        self.parents = parents
+        self.tree_threshold = tree_threshold
+
+    def class_scores(self, logits: Tensor) -> Tensor:
+        nodes = descend(logits, self.parents, self.tree_threshold)
+        return ops.one_hot(nodes, len(self.class_names), dtype="float32")
+
+    def class_error(self, one_hot: Tensor, logits: Tensor) -> Tensor:
+        return HierarchicalLoss(self.parents).call(one_hot, logits)
+
+    def loss_from(
+        self, raw: Tensor, assigned: Assigned, batch: Batch, training: bool
+    ) -> dict[str, Tensor]:
+        # An image with only a label has objects somewhere, so none of it is background.
+        labelled = (batch.image_labels >= 0)[:, None]
+        boxed = assigned._replace(background=assigned.background & ~labelled)
+        terms = super().loss_from(raw, boxed, batch, training)
+
+        # The prediction that believes most in the label answers for it. As in Darknet and unlike
+        # the paper, its objectness is not raised: that would make an early wrong choice last.
+        one_hot = ops.one_hot(batch.image_labels[:, None], len(self.class_names), dtype="float32")
+        frozen = ops.stop_gradient(raw)
+        belief = ops.sum(one_hot * log_probabilities(frozen[..., 5:], self.parents), axis=-1)
+        chosen = gather(raw, ops.argmax(belief + ops.log_sigmoid(frozen[..., 4]), axis=1)[:, None])
+        classes = total(self.class_error(one_hot, chosen[..., 5:]), labelled)
+        terms["class_loss"] += self.head()["class_scale"] * classes
+        return terms
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"parents": list(self.parents), "tree_threshold": self.tree_threshold}
+        return {**super().get_config(), **own}

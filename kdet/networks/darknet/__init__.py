@@ -1,0 +1,1 @@
+"""Networks described as Darknet describes them: a list of sections, one for each layer."""

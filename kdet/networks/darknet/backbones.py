@@ -1,0 +1,114 @@
+"""Backbones as sections. Each gives its layers, and the last of them at each stride."""
+
+from collections.abc import Callable
+from functools import partial
+
+import keras
+
+from kdet.errors import InputError
+from kdet.networks.darknet.graph import darknet_graph
+from kdet.networks.darknet.sections import Sections
+from kdet.networks.resnet import RESNETS, block_plan
+
+Backbone = tuple[Sections, dict[int, int]]
+
+
+def _extraction() -> Backbone:
+    """The 20 convolutions that YOLO v1 pretrains. The paper has no batch norm."""
+    net = Sections()
+    conv = partial(net.conv, batch_normalize=0)
+    conv(64, 7, 2)
+    net.pool()
+    conv(192, 3)
+    taps = {}
+    for stride, pairs in ((8, [128, 256]), (16, [256] * 4 + [512]), (32, [512] * 2)):
+        net.pool()
+        for width in pairs:
+            conv(width, 1)
+            taps[stride] = conv(2 * width, 3)
+    return net, taps
+
+
+def _darknet19() -> Backbone:
+    net, taps = Sections(), {}
+    for stage, pairs in enumerate((0, 0, 1, 1, 2, 2)):
+        if stage:
+            net.pool()
+        width = 32 * 2**stage
+        net.conv(width, 3)
+        for _ in range(pairs):
+            net.conv(width // 2, 1)
+            net.conv(width, 3)
+        taps[2**stage] = len(net) - 1
+    return net, taps
+
+
+def _darknet53() -> Backbone:
+    net, taps = Sections(), {}
+    net.conv(32, 3)
+    for stage, units in enumerate((1, 2, 8, 8, 4), start=1):
+        width = 32 * 2**stage
+        last = net.conv(width, 3, 2)
+        for _ in range(units):
+            net.conv(width // 2, 1)
+            net.conv(width, 3)
+            last = net.shortcut(last)
+        taps[2**stage] = last
+    return net, taps
+
+
+def _darknet_tiny() -> Backbone:
+    net, taps = Sections(), {}
+    for stage in range(6):
+        taps[2**stage] = net.conv(16 * 2**stage, 3)
+        net.pool(2, 2 if stage < 5 else 1)
+    taps[32] = net.conv(1024, 3)
+    return net, taps
+
+
+def _resnet(name: str) -> Backbone:
+    """`networks.resnet` in sections and with its layer names, so that Darknet can run it."""
+    depths, bottleneck = RESNETS[name]
+    net, taps = Sections(), {}
+    net.conv(64, 7, 2, activation="relu", name="conv1")
+    last, channels = net.pool(3, 2), 64
+    for stage, depth in enumerate(depths, start=1):
+        for index in range(depth):
+            block, plan = f"layer{stage}-{index}", block_plan(stage, index, bottleneck)
+            for number, shape in enumerate(plan, start=1):
+                activation = "relu" if number < len(plan) else "linear"
+                branch = net.conv(*shape, activation=activation, name=f"{block}-conv{number}")
+            if plan[-1][0] != channels:
+                channels, stride = plan[-1][0], max(step for _, _, step in plan)
+                net.route(last)
+                if stride > 1:  # Darknet's own 1x1 convolution gets a stride wrong
+                    net.pool(1, stride)
+                net.conv(channels, 1, activation="linear", name=f"{block}-downsample-0")
+                last = branch
+            last = net.shortcut(last, "relu")
+        taps[2 ** (stage + 1)] = last
+    return net, taps
+
+
+DARKNETS: dict[str, Callable[[], Backbone]] = {
+    "extraction": _extraction,
+    "darknet19": _darknet19,
+    "darknet53": _darknet53,
+    "darknet-tiny": _darknet_tiny,
+}
+BACKBONES = DARKNETS | {name: partial(_resnet, name) for name in RESNETS}
+
+
+def darknet_classifier(name: str, classes: int = 1000) -> keras.Model:
+    """A plain Keras classifier with random weights, from RGB in 0 to 255 to probabilities.
+
+    It takes images of any size from 32 px, and can be passed to `kdet.build` as `backbone`.
+    """
+    if name not in DARKNETS:
+        raise InputError(f"unknown classifier {name!r}; use {', '.join(DARKNETS)}")
+    images = keras.Input((None, None, 3), name="images")
+    features = darknet_graph(images, DARKNETS[name]()[0])[-1]
+    # The papers' 1x1 convolution and the mean commute, and this order is cheaper.
+    pooled = keras.layers.GlobalAveragePooling2D()(features)
+    scores = keras.layers.Dense(classes, "softmax", name="scores", dtype="float32")(pooled)
+    return keras.Model(images, scores, name=name)

@@ -1,0 +1,118 @@
+"""Backbones with the weights that a user asked for."""
+
+import logging
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from kdet.detectors.yolo.base import Yolo
+from kdet.errors import InputError
+from kdet.networks.darknet.backbones import BACKBONES, Backbone
+from kdet.networks.darknet.graph import layer_name
+from kdet.networks.resnet import IMAGENET_MEAN, IMAGENET_STD, RESNETS, resnet
+from kdet.reading import StrPath
+from kdet.weights import timm
+from kdet.weights.darknet_binary import WeightsFile
+
+log = logging.getLogger(__name__)
+
+
+def build_backbone(name: str, weights: StrPath | None = "imagenet") -> keras.Model:
+    """A ResNet from RGB in 0 to 255 to {"C2", "C3", "C4", "C5"}.
+
+    Args:
+        weights: "imagenet", "hf-hub:OWNER/REPOSITORY", the path of a timm safetensors file, or
+            `None` for random weights. With pretrained weights, batch norm, the stem and C2 are
+            frozen, as in the papers.
+    """
+    if name not in RESNETS:
+        raise InputError(f"unknown backbone {name!r}; use {', '.join(RESNETS)}")
+    if weights is None:
+        return resnet(name)
+    if weights == "imagenet":
+        path = timm.download(timm.REPOSITORIES[name])
+    elif str(weights).startswith("hf-hub:"):
+        path = timm.download(str(weights).removeprefix("hf-hub:"))
+    elif not (path := Path(weights)).is_file():
+        raise InputError(f"{path}: no such weights file")
+    backbone = resnet(name, frozen_norm=True, frozen_stages=2)
+    timm.load_resnet(backbone, path)
+    return backbone
+
+
+class YoloBackbone:
+    """A backbone's sections, and the weights to put in them once the network is built."""
+
+    def __init__(self, backbone: str | keras.Model, weights: StrPath | None) -> None:
+        self.source = backbone if isinstance(backbone, keras.Model) else None
+        self.name = backbone if isinstance(backbone, str) else backbone.name
+        self.file = None
+        if self.name not in BACKBONES:
+            raise InputError(f"unknown backbone {self.name!r}; use {', '.join(BACKBONES)}")
+        if self.source is not None or weights is None:
+            return
+        if self.name in RESNETS:
+            if re.search(r"\.(weights|conv\.\d+)$", str(weights)):
+                raise InputError(
+                    f"{weights}: the backbone is {self.name}; a Darknet file needs "
+                    "--preset paper or a Darknet --backbone"
+                )
+            self.source = build_backbone(self.name, weights)
+        elif weights == "imagenet":
+            log.warning(
+                "kdet has no pretrained %s to fetch, so this model trains from scratch. To start "
+                "better, give --weights a partial Darknet file of it, a classifier or "
+                "an imported detector, or use --backbone resnet50",
+                self.name,
+            )
+        else:
+            self.file = Path(weights)
+
+    def sections(self) -> Backbone:
+        sections, taps = BACKBONES[self.name]()
+        for name, layer in self._source_layers().items():
+            for index, section in enumerate(sections):
+                if layer_name(index, section) == name:
+                    section["trainable"] = layer.trainable
+                    section["frozen_norm"] = getattr(layer, "frozen_norm", False)
+        return sections, taps
+
+    def load_into(self, model: Yolo) -> None:
+        if self.file is not None:
+            try:
+                stored = WeightsFile(self.file, model.sections, model.image_size, partial=True)
+            except InputError as error:
+                raise InputError(
+                    f"{error}. --weights takes the leading layers of this network; "
+                    "convert another whole model with `kdet import darknet`"
+                ) from error
+            # Without their cfg and names, a head's anchors and classes are unknown.
+            stored.load_into(model.network, skip=list(model.output_layers().values()))
+            last = stored.arrays[-1].section
+            log.info("Loaded layers 0 to %d from %s; output layers are new", last, self.file)
+        if self.source is None:
+            return
+        given = self._source_layers()
+        for index, section in enumerate(BACKBONES[self.name]()[0]):
+            if section["type"] == "convolutional":
+                name = layer_name(index, section)
+                if name not in given:
+                    raise InputError(f"this {self.name} is not kdet's: it has no layer {name}")
+                model.network.get_layer(name).set_weights(given[name].get_weights())
+        if self.name in RESNETS:
+            _fold_normalization(model.network.get_layer("conv1"))
+
+    def _source_layers(self) -> dict[str, keras.layers.Layer]:
+        return {} if self.source is None else {layer.name: layer for layer in self.source.layers}
+
+
+def _fold_normalization(stem: keras.layers.Layer) -> None:
+    """Make a ResNet's first layer take RGB in 0 to 1, as Darknet gives it.
+
+    That is exact except at the border, where the padding is now black rather than the mean.
+    """
+    kernel = stem.kernel.numpy() / np.array(IMAGENET_STD, "float32")[:, None]
+    stem.moving_mean.assign_add(np.einsum("hwio,i->o", kernel, np.array(IMAGENET_MEAN, "float32")))
+    stem.kernel.assign(255 * kernel)

@@ -1,0 +1,64 @@
+"""Starting a detector from the weights of another."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kdet.detectors.base import Detector
+from kdet.detectors.yolo.base import Yolo
+from kdet.errors import InputError
+from kdet.evaluation.names import pair_names
+
+log = logging.getLogger(__name__)
+
+
+def kept_classes(source: Detector, target: Detector) -> dict[str, str]:
+    """For each class of `target` that `source` has, its name there."""
+    if max(source.parents, default=-1) >= 0 and list(source.parents) == list(target.parents):
+        return dict(zip(target.class_names, source.class_names, strict=True))  # one tree, renamed
+    paired = zip(
+        target.class_names, pair_names(target.class_names, source.class_names), strict=True
+    )
+    return {name: source.class_names[index] for name, index in paired if index >= 0}
+
+
+def with_classes(source: Detector, class_names: Sequence[str], **options: Any) -> Detector:
+    """`source` for other classes or settings. Output rows of classes that both have are kept."""
+    config = source.get_config() | {"class_names": list(class_names)}
+    if "prior_images" in config:
+        config["prior_images"] = 0  # its boxes are already trained
+    if list(class_names) != source.class_names and "parents" not in options:
+        if max(source.parents, default=-1) >= 0:
+            log.warning("The new classes are not those of the model's tree, so they form no tree")
+        config.pop("parents", None)
+    target = type(source).from_config(config | keras.saving.serialize_keras_object(options))
+    if isinstance(target, Yolo):
+        target.initialize_heads()
+
+    kept = kept_classes(source, target)
+    old_channels, new_channels = source.output_channels(), target.output_channels()
+    layers = ([layer for layer in m.network.layers if layer.weights] for m in (source, target))
+    for old, new in zip(*layers, strict=True):
+        values, starts = old.get_weights(), new.get_weights()
+        if new.name in new_channels:
+            place = {channel: index for index, channel in enumerate(old_channels[old.name])}
+            wanted = (
+                (at, kept.get(part) if isinstance(part, str) else part)
+                for at, part in new_channels[new.name]
+            )
+            rows = np.array([place.get(channel, -1) for channel in wanted])
+            values = [value[..., rows] for value in values]
+        if [value.shape for value in values] != [start.shape for start in starts]:
+            height, width = source.image_size
+            raise InputError(f"the dense layers of {source.name} fit only {height}x{width} px")
+        if new.name in new_channels:
+            values = [np.where(rows >= 0, *pair) for pair in zip(values, starts, strict=True)]
+        new.set_weights(values)
+    log.info(
+        "Starting from the whole %s network: %d of %d classes keep their weights, the rest are new",
+        *(source.name, len(kept), len(class_names)),
+    )
+    return target

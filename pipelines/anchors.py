@@ -1,0 +1,69 @@
+"""Anchors for a dataset, and the check of a model's before training."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kdet.anchor_fit import Coverage, cluster, coverage
+from kdet.errors import InputError
+from kdet.pipelines.formats import load_dataset
+from kdet.pipelines.formats.dataset import Dataset
+from kdet.reading import StrPath
+
+if TYPE_CHECKING:
+    from kdet.detectors.base import Detector
+
+log = logging.getLogger(__name__)
+
+POOR_RECALL = 0.98
+MIN_BOXES_PER_ANCHOR = 10  # fewer would fit the sample, not the kind of data
+
+
+def find_anchors(data: Dataset | StrPath, count: int = 9, image_size: int = 416) -> dict[str, Any]:
+    """k-means "anchors" [w, h] for the letterboxed training boxes, "mean_iou" and "recall"."""
+    sizes = _box_sizes(load_dataset(data), (image_size, image_size), "letterbox")
+    anchors = cluster(sizes, count)
+    return {"anchors": anchors.round(1).tolist(), **coverage(sizes, anchors)._asdict()}
+
+
+def check_anchors(model: "Detector", data: Dataset | StrPath, fit: bool = True) -> Coverage | None:
+    """Report how many training boxes the model's anchors can match, if it has any.
+
+    With `fit`, poor anchors are replaced. That is for a new head: a trained one depends on them.
+    """
+    if (anchors := model.anchor_sizes()) is None:
+        return None
+    sizes = _box_sizes(load_dataset(data), model.image_size, model.resize)
+    before = after = coverage(sizes, anchors)
+    if (
+        fit
+        and before.recall < POOR_RECALL
+        and len(sizes) >= MIN_BOXES_PER_ANCHOR * min(len(anchors), 9)
+    ):
+        model.fit_anchors(sizes)
+        after = coverage(sizes, np.asarray(model.anchor_sizes()))
+    text = f"{after.recall:.1%} of the boxes, mean IoU {after.mean_iou:.2f}"
+    if after == before and after.recall < POOR_RECALL:
+        log.warning("Keeping anchors that match only %s", text)
+    elif after == before:
+        log.info("The anchors match %s", text)
+    else:
+        log.warning(
+            "Fitted the anchors to the data: they match %s, from %.1f%%", text, 100 * before.recall
+        )
+    return after
+
+
+def _box_sizes(dataset: Dataset, canvas: tuple[int, int], resize: str) -> np.ndarray:
+    """Widths and heights of the training objects as the network sees them."""
+    sizes = []
+    for record in dataset.split("train"):
+        scales = np.divide(canvas, record.size)[::-1]
+        boxes = record.truth.boxes[~(record.truth.crowd | record.truth.difficult)]
+        sizes.append(
+            (boxes[:, 2:] - boxes[:, :2]) * (scales if resize == "stretch" else scales.min())
+        )
+    if not sum(map(len, sizes)):
+        raise InputError(f"{dataset.path}: the train images have no boxes")
+    return np.concatenate(sizes)

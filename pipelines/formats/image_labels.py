@@ -1,0 +1,34 @@
+"""Images that have only a class: one folder for each class, as for a classifier."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from kdet.errors import InputError
+from kdet.evaluation.names import pair_names
+from kdet.pipelines.formats.records import Notes, Record, make_truth
+from kdet.pipelines.image_files import find_images, upright_size
+from kdet.reading import StrPath
+
+
+def labelled_images(root: StrPath) -> dict[Path, str]:
+    """Each image under `root`, with the name of its class's folder."""
+    images = find_images(Path(root))
+    if not images:
+        raise InputError(f"{root}: expected a folder of images for each class")
+    for image in images:
+        if image.parent == Path(root):
+            raise InputError(f"{image}: is not in the folder of a class")
+    return {image: image.relative_to(root).parts[0] for image in images}
+
+
+def image_label_records(root: StrPath, class_names: Sequence[str]) -> list[Record]:
+    images = labelled_images(root)
+    folders = list(dict.fromkeys(images.values()))
+    labels = dict(zip(folders, pair_names(folders, class_names), strict=True))
+    nothing = make_truth([], (1, 1), root, Notes())
+    records = []
+    for image, name in images.items():
+        if labels[name] < 0:
+            raise InputError(f"{Path(root, name)}: the model has no class {name!r}")
+        records.append(Record(image, upright_size(image), nothing, image.stem, {}, labels[name]))
+    return records

@@ -1,0 +1,73 @@
+"""The detector that a run's settings and data call for."""
+
+from typing import Any
+
+import keras
+
+from kdet.detectors.base import Detector
+from kdet.detectors.catalog import augmentation_layers, find_preset
+from kdet.errors import InputError
+from kdet.evaluation.names import pair_names
+from kdet.factory import build, open_weights
+from kdet.pipelines.anchors import check_anchors
+from kdet.pipelines.config import TrainConfig
+from kdet.pipelines.formats.dataset import Dataset
+from kdet.pipelines.formats.image_labels import labelled_images
+from kdet.pipelines.inputs import fitted_canvas
+from kdet.weights.transfer import kept_classes
+from kdet.weights.wordtree import read_tree, renamed_by_map
+
+
+def detector_for(config: TrainConfig, dataset: Dataset) -> tuple[Detector, dict[str, Any]]:
+    """The detector, and the settings that were chosen on the way."""
+    preset = find_preset(config.model, config.preset)
+    weights = open_weights(None if config.weights.lower() == "none" else config.weights)
+    start = weights if isinstance(weights, Detector) else None
+    size = config.image_size
+    if size is None and start is None and preset.options.get("resize") != "stretch":
+        size = fitted_canvas(
+            dataset.split("train"), preset.image_size, preset.detector.size_multiple
+        )
+    mosaic = preset.mosaic if config.mosaic is None else config.mosaic
+    geometry = {"flip": config.flip, "scale": config.scale, "shift": config.shift}
+    model = build(
+        config.model,
+        preset=config.preset,
+        backbone=config.backbone,
+        weights=weights,
+        box_loss=config.box_loss,
+        box_weight=config.box_weight,
+        multi_scale=config.multi_scale,
+        augmentation=augmentation_layers(mosaic, config.color_jitter, **geometry),
+        precision=config.precision,
+        image_size=size,
+        **_classes(config, dataset, start),
+    )
+    new_head = start is None or not kept_classes(start, model)
+    check_anchors(model, dataset, fit=config.fit_anchors and new_head)
+    choices: dict[str, Any] = {
+        "image_size": tuple(model.image_size),
+        "multi_scale": bool(model.multi_scale),
+    }
+    if not isinstance(weights, keras.Model):
+        choices["backbone"] = preset.backbone
+    if start is None:
+        choices |= {"box_loss": preset.box_loss, "box_weight": preset.box_weight}
+    return model, choices
+
+
+def _classes(config: TrainConfig, dataset: Dataset, start: Detector | None) -> dict[str, Any]:
+    """`class_names`, and `parents` where there is a tree."""
+    folders = labelled_images(config.image_labels).values() if config.image_labels else ()
+    names = list(dict.fromkeys([*dataset.class_names, *folders]))
+    if config.tree:
+        tree = read_tree(config.tree)
+        if config.tree_map:
+            tree = renamed_by_map(tree, config.tree_map, dataset.class_names)
+        for name, index in zip(names, pair_names(names, tree.names), strict=True):
+            if index < 0:
+                raise InputError(f"{config.tree}: has no node for the class {name!r}")
+        return {"class_names": tree.names, "parents": tree.parents}
+    if start is not None and start.parents and min(pair_names(names, start.class_names)) >= 0:
+        return {"class_names": list(start.class_names)}  # its tree already has every class
+    return {"class_names": names}
