@@ -94,7 +94,7 @@ def test_the_training_loss_matches_torchvision(name):
     assert ours["loss"] == pytest.approx(ours["class_loss"] + ours["box_loss"])
 
 
-@pytest.mark.parametrize("box_loss", [*BOX_LOSSES, keras.losses.Huber()], ids=str)
+@pytest.mark.parametrize("box_loss", [*BOX_LOSSES, keras.losses.Huber()])
 def test_every_box_loss_trains(box_loss):
     model = light(loss=MultiTaskLoss(box_loss=box_loss))
     model.compile(keras.optimizers.Adam(3e-3))
