@@ -14,7 +14,7 @@ from kdet.detectors.checks import check_batch
 from kdet.detectors.multi_scale import SizeSwitch, resized, scaled_size
 from kdet.detectors.precision import computing_in, resolve_precision, set_precision
 from kdet.errors import InputError
-from kdet.ops.boxes import clip
+from kdet.ops.boxes import area, clip
 from kdet.ops.indexing import gather
 from kdet.ops.nms import suppress, top_candidates
 from kdet.ops.types import PADDING, Batch, Tensor
@@ -158,7 +158,7 @@ class Detector(keras.Model):
         if training:
             return {}
         best = self.shortlist(images)
-        confident = best["scores"] > self.score_threshold
+        confident = (best["scores"] > self.score_threshold) & (area(best["boxes"]) > 0)
         rows = suppress(
             best["boxes"], best["labels"], confident, self.nms_threshold, self.max_detections
         )

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from kdet.detectors.yolo.anchored import Assigned
-from kdet.detectors.yolo.base import total
+from kdet.detectors.yolo.base import occupied, total
 from kdet.detectors.yolo.v2 import YoloV2
 from kdet.errors import InputError
 from kdet.losses.hierarchical import HierarchicalLoss
@@ -54,18 +54,18 @@ class Yolo9000(YoloV2):
     def loss_from(
         self, raw: Tensor, assigned: Assigned, batch: Batch, training: bool
     ) -> dict[str, Tensor]:
-        # An image with only a label has objects somewhere, so none of it is background.
+        # In an image with only a label, the prediction that believes most in it answers for it.
         labelled = (batch.image_labels >= 0)[:, None]
-        boxed = assigned._replace(background=assigned.background & ~labelled)
-        terms = super().loss_from(raw, boxed, batch, training)
-
-        # The prediction that believes most in the label answers for it. As in Darknet and unlike
-        # the paper, its objectness is not raised: that would make an early wrong choice last.
         one_hot = ops.one_hot(batch.image_labels[:, None], len(self.class_names), dtype="float32")
         frozen = ops.stop_gradient(raw)
         belief = ops.sum(one_hot * log_probabilities(frozen[..., 5:], self.parents), axis=-1)
-        chosen = gather(raw, ops.argmax(belief + ops.log_sigmoid(frozen[..., 4]), axis=1)[:, None])
-        classes = total(self.class_error(one_hot, chosen[..., 5:]), labelled)
+        row = ops.argmax(belief + ops.log_sigmoid(frozen[..., 4]), axis=1)[:, None]
+
+        # As in Darknet, the others are background and its own objectness is left alone. The paper
+        # raises it, which makes an early wrong choice last.
+        background = assigned.background & ~occupied(row, labelled, raw.shape[1])
+        terms = super().loss_from(raw, assigned._replace(background=background), batch, training)
+        classes = total(self.class_error(one_hot, gather(raw, row)[..., 5:]), labelled)
         terms["class_loss"] += self.head()["class_scale"] * classes
         return terms
 
