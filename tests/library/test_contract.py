@@ -73,9 +73,14 @@ def overfitted(name):
 def assert_same_detections(found, expected):
     assert min(expected["count"]) > 0
     assert_array_equal(found["count"], expected["count"])
-    assert_array_equal(found["labels"], expected["labels"])
-    assert_allclose(found["boxes"], expected["boxes"], atol=1e-2)
     assert_allclose(found["scores"], expected["scores"], atol=1e-4)
+    ours, theirs = (
+        np.dstack([d["boxes"], d["labels"], np.multiply(d["scores"], 100)])
+        for d in (found, expected)
+    )
+    # Detections with equal scores may come in either order.
+    distances = np.abs(ours[:, :, None] - theirs[:, None]).max(axis=-1)
+    assert max(distances.min(axis=1).max(), distances.min(axis=2).max()) < 1e-2
 
 
 def test_a_step_and_prediction_compile_under_xla(name):
@@ -145,5 +150,8 @@ def test_combined_nms_equals_the_compiled_one(overfitted):
     assert expected["count"].min() > 2
     for image, found in enumerate(kdet.predict(crowded, X, score=1e-4)):
         count = expected["count"][image]
-        assert_array_equal(found.labels, expected["labels"][image, :count])
-        assert_allclose(found.boxes, expected["boxes"][image, :count], atol=1e-3)
+        keys = ("boxes", "labels", "scores")
+        assert_same_detections(
+            {"count": [len(found.labels)], **{key: getattr(found, key)[None] for key in keys}},
+            {"count": [count], **{key: expected[key][None, image, :count] for key in keys}},
+        )
