@@ -11,6 +11,7 @@ import keras
 from kdet.detectors.base import Detector
 from kdet.evaluation.callback import MeanAveragePrecision
 from kdet.factory import load_model
+from kdet.networks.darknet.backbones import DARKNETS
 from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.demo import write_demo_dataset
 from kdet.pipelines.evaluate import evaluate
@@ -79,7 +80,8 @@ def _fit(
     assert config.epochs is not None and config.validate_every is not None
     validation = batches(dataset, "val", model, config.batch_size)
     model.compile(optimizer=make_optimizer(config, config.epochs * len(training)))
-    start = f"weights: {config.weights}"
+    unavailable = config.weights == "imagenet" and config.backbone in DARKNETS
+    start = "from scratch" if unavailable else f"weights: {config.weights}"
     if config.backbone:
         start = f"{config.preset}, {config.backbone}, {start}"
     size = "{}x{} px".format(*model.image_size)
