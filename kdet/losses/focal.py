@@ -8,6 +8,11 @@ from keras import ops
 from kdet.ops.types import Tensor
 
 
+def cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:
+    """Binary, for each element."""
+    return ops.softplus(logits) - targets * logits
+
+
 @keras.saving.register_keras_serializable("kdet")
 class FocalLoss(keras.losses.Loss):
     """Sigmoid focal loss from logits, summed over the last axis.
@@ -26,7 +31,7 @@ class FocalLoss(keras.losses.Loss):
         self.gamma = gamma
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        loss = ops.softplus(y_pred) - y_true * y_pred
+        loss = cross_entropy(y_true, y_pred)
         miss = ops.abs(y_true - ops.sigmoid(y_pred))
         if self.gamma == 2:  # several times faster than `power` on a CPU
             loss *= ops.square(miss)

@@ -65,7 +65,7 @@ def assert_matches_darknet(model, cfg, weights):
     image = noise(model.image_size)
     boxes, scores = (part[0] for part in as_numpy(model.candidates(image[None].astype("float32"))))
     their_boxes, objectness, their_scores = run_darknet(cfg, weights, image, len(model.class_names))
-    if model.head_type == "region":  # Darknet lists these anchor by anchor
+    if model.head()["type"] == "region":  # Darknet lists these anchor by anchor
         order = np.arange(len(boxes)).reshape(-1, model.head()["num"]).T.ravel()
         boxes, scores = boxes[order], scores[order]
     assert_close(boxes, their_boxes)

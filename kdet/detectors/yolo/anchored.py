@@ -190,7 +190,3 @@ def _assign(raw: Tensor, slots: Slots, batch: Batch) -> Assigned:
 
 def box_codes(raw: Tensor) -> Tensor:
     return ops.concatenate([ops.sigmoid(raw[..., :2]), raw[..., 2:4]], axis=-1)
-
-
-def cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:
-    return ops.softplus(logits) - targets * logits

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 from keras import ops
@@ -33,7 +33,6 @@ class Yolo(Detector):
     """
 
     loss_names = ("class_loss", "box_loss", "object_loss")
-    head_type: ClassVar[str]
 
     def __init__(
         self,

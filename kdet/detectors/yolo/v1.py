@@ -21,8 +21,6 @@ class YoloV1(Yolo):
     The network gives them in Darknet's order: all classes, all confidences, all boxes.
     """
 
-    head_type = "detection"
-
     def grid(self, images: Tensor, training: bool = False) -> Tensor:
         """The paper's [B, S, S, 5 * boxes + K]: x, y, w, h and confidence of each, then classes."""
         side, count, classes = (self.head()[key] for key in ("side", "num", "classes"))

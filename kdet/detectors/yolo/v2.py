@@ -5,8 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kdet.detectors.yolo.anchored import AnchoredYolo, Assigned, box_codes, cross_entropy
+from kdet.detectors.yolo.anchored import AnchoredYolo, Assigned, box_codes
 from kdet.detectors.yolo.base import total
+from kdet.losses.focal import cross_entropy
 from kdet.ops.types import Batch, Tensor
 
 PRIOR_WEIGHT = 0.01
@@ -18,8 +19,6 @@ class YoloV2(AnchoredYolo):
 
     For the first `prior_images`, predictions without an object are drawn towards their anchors.
     """
-
-    head_type = "region"
 
     def __init__(self, *args: Any, prior_images: int = 12_800, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -3,16 +3,15 @@
 import keras
 from keras import ops
 
-from kdet.detectors.yolo.anchored import AnchoredYolo, Assigned, cross_entropy
+from kdet.detectors.yolo.anchored import AnchoredYolo, Assigned
 from kdet.detectors.yolo.base import total
+from kdet.losses.focal import cross_entropy
 from kdet.ops.types import Batch, Tensor
 
 
 @keras.saving.register_keras_serializable("kdet")
 class YoloV3(AnchoredYolo):
     """[yolo] heads at several scales, with a sigmoid for each class, so a box may have several."""
-
-    head_type = "yolo"
 
     def class_scores(self, logits: Tensor) -> Tensor:
         return ops.sigmoid(logits)
