@@ -8,8 +8,8 @@ def models() -> None:
     """List the detectors, their presets and the backbones."""
     start_tensorflow()
     from kdet.detectors.catalog import MODELS
+    from kdet.networks.backbones import NETWORKS
     from kdet.networks.darknet.backbones import DARKNETS
-    from kdet.networks.resnet import RESNETS
 
     rows = [
         (model, name, preset.backbone, str(preset.image_size), preset.box_loss, preset.summary)
@@ -17,4 +17,4 @@ def models() -> None:
         for name, preset in presets.items()
     ]
     print_table([("model", "preset", "backbone", "size", "box loss", "network"), *rows])
-    click.echo(f"\nbackbones: {', '.join(RESNETS)}; for YOLO also {', '.join(DARKNETS)}")
+    click.echo(f"\nbackbones: {', '.join(NETWORKS)}; for YOLO also {', '.join(DARKNETS)}")

@@ -3,14 +3,7 @@ from typing import Any
 import click
 
 from kdet.cli.console import print_metrics, start_tensorflow
-
-
-def _image_size(text: str) -> int | tuple[int, int]:
-    height, cross, width = text.lower().partition("x")
-    try:
-        return (int(height), int(width)) if cross else int(height)
-    except ValueError:
-        raise ValueError(f"{text!r} is neither N nor HEIGHTxWIDTH") from None
+from kdet.cli.options import image_size
 
 
 @click.command()
@@ -25,17 +18,21 @@ def _image_size(text: str) -> int | tuple[int, int]:
 @click.option(
     "--weights",
     metavar="FILE",
-    help="imagenet, none, a timm or Darknet backbone file, or a .keras model. [default: imagenet]",
+    help="imagenet, coco, none, a backbone file or a .keras model. [default: imagenet]",
 )
 @click.option(
     "--image-size",
-    type=_image_size,
+    type=image_size,
     metavar="N|HxW",
-    help="Multiples of 32. [default: the preset's longer side, shaped to the data]",
+    help="Mostly multiples of 32. [default: the preset's longer side, shaped to the data]",
 )
 @click.option("--epochs", type=int, help="[default: 30, more for a small dataset]")
 @click.option("--batch-size", type=int, help="[default: 8]")
 @click.option("--seed", type=int, help="[default: 0]")
+@click.option("--freeze", type=int, metavar="0-5", help="Backbone stages that are not trained.")
+@click.option(
+    "--alternating", is_flag=True, default=None, help="For Faster R-CNN: train in four steps."
+)
 @click.option("--tree", metavar="FILE", help="For yolo9000: a WordTree of the classes.")
 @click.option("--image-labels", metavar="DIR", help="For yolo9000: a folder of images per class.")
 @click.option("--config", metavar="YAML", help="These and further settings. Options win over it.")

@@ -7,14 +7,21 @@ from typing import Any
 
 import keras
 
+from kdet.augment.recipes import augmentation_layers
+from kdet.cache import cache_folder, replacing
 from kdet.detectors.base import Detector
-from kdet.detectors.catalog import Preset, augmentation_layers, find_preset
+from kdet.detectors.catalog import Preset, find_preset
 from kdet.detectors.multi_scale import sides_around
+from kdet.detectors.ssd import SSD
 from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
 from kdet.reading import StrPath
-from kdet.weights.backbones import YoloBackbone, build_backbone
+from kdet.weights.backbones import YoloBackbone, build_backbone, weights_file
+from kdet.weights.timm import load_vgg_dense
+from kdet.weights.torchvision import published_detector
 from kdet.weights.transfer import with_classes
+
+COCO_CACHE = "coco-1"
 
 
 def build(
@@ -27,20 +34,24 @@ def build(
     box_loss: keras.losses.Loss | str | None = None,
     box_weight: float | None = None,
     multi_scale: bool | Sequence[int] | None = None,
+    freeze: int | None = None,
     **options: Any,
 ) -> Detector:
     """A new detector from the table that `kdet models` prints. `None` means the preset's choice.
 
     Args:
         backbone: A name, or a model whose weights are used as they are.
-        weights: For a ResNet, see `build_backbone`. For a Darknet backbone, a Darknet weights file
-            or a classifier. Or a detector of the same kind, which then supplies the whole network.
-            Models may be given as `.keras` files.
+        weights: See `build_backbone`, or for a Darknet backbone, a Darknet weights file or a
+            classifier. Or a detector of the same kind, which then supplies the whole network:
+            "coco" is torchvision's. Models may be given as `.keras` files.
+        freeze: How many stages of the backbone are not trained, from 0 to 5.
         multi_scale: Whether to train at several sizes around `image_size`, or their longer sides.
         **options: Constructor arguments, such as `loss` and `augmentation`.
     """
     chosen = find_preset(model, preset)
-    weights = open_weights(weights)
+    if weights == "coco":
+        image_size = image_size or chosen.image_size
+    weights = open_weights(weights, model)
     start = weights if isinstance(weights, Detector) else None
     size = image_size or (start.image_size if start else chosen.image_size)
     side = size if isinstance(size, int) else max(size)
@@ -52,7 +63,7 @@ def build(
         "name": start.name if start else model,
         "image_size": size,
         "multi_scale": multi_scale,
-        "augmentation": augmentation_layers(chosen.mosaic),
+        "augmentation": augmentation_layers(chosen.mosaic, ssd=chosen.detector is SSD),
     }
     if start is None or box_loss is not None or box_weight is not None:
         box_weight = chosen.box_weight if box_weight is None else box_weight
@@ -60,22 +71,41 @@ def build(
     if isinstance(weights, keras.Model) and backbone is not None:
         raise InputError("a model given as weights brings its own backbone")
 
-    if start is not None:
-        if type(start) is not chosen.detector:
-            raise InputError(
-                f"the weights are of a {start.name} model, so use --model {start.name}"
-            )
-        return with_classes(start, class_names, **arguments | options)
-    arguments |= chosen.options | options
+    if start is None:
+        detector = _build_new(
+            chosen, class_names, backbone, weights, side, arguments | chosen.options | options
+        )
+    elif type(start) is chosen.detector and getattr(start, "design", None) == chosen.options.get(
+        "design"
+    ):
+        detector = with_classes(start, class_names, **arguments | options)
+    else:
+        raise InputError(f"the weights are of a {start.name} model, so use --model {start.name}")
+    if freeze is not None:
+        detector.freeze_stages(freeze)
+    return detector
+
+
+def _build_new(
+    chosen: Preset,
+    class_names: Sequence[str],
+    backbone: str | keras.Model | None,
+    weights: StrPath | keras.Model | None,
+    side: int,
+    arguments: dict[str, Any],
+) -> Detector:
     if isinstance(weights, keras.Model):
         backbone, weights = weights, None
     backbone = chosen.backbone if backbone is None else backbone
     if chosen.design is not None:
         return _build_yolo(chosen, class_names, YoloBackbone(backbone, weights), side, arguments)
-    if isinstance(backbone, str):
-        backbone = build_backbone(backbone, weights)
-    arguments["backbone"] = backbone
-    return chosen.detector(class_names=class_names, **arguments)
+    arguments["backbone"] = (
+        build_backbone(backbone, weights) if isinstance(backbone, str) else backbone
+    )
+    detector = chosen.detector(class_names=class_names, **arguments)
+    if backbone == "vgg16" and (file := weights_file(backbone, weights)):
+        load_vgg_dense(detector.network, file)
+    return detector
 
 
 def _build_yolo(
@@ -93,8 +123,15 @@ def _build_yolo(
     return model
 
 
-def open_weights(weights: StrPath | keras.Model | None) -> StrPath | keras.Model | None:
-    """The model in a `.keras` file. Anything else passes through."""
+def open_weights(weights: StrPath | keras.Model | None, model: str) -> StrPath | keras.Model | None:
+    """The detector that "coco" means for `model`, or a `.keras` file's. Others pass through."""
+    if weights == "coco":
+        if (file := cache_folder(COCO_CACHE) / f"{model}.keras").exists():
+            return _load_keras(file)
+        detector = published_detector(model)
+        with replacing(file) as place:
+            detector.save(place)
+        return detector
     is_file = not isinstance(weights, keras.Model | None) and str(weights).endswith(".keras")
     return _load_keras(Path(str(weights))) if is_file else weights
 

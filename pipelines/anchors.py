@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-POOR_RECALL = 0.98
 MIN_BOXES_PER_ANCHOR = 10  # fewer would fit the sample, not the kind of data
 
 
@@ -38,13 +37,13 @@ def check_anchors(model: "Detector", data: Dataset | StrPath, fit: bool = True) 
     before = after = coverage(sizes, anchors)
     if (
         fit
-        and before.recall < POOR_RECALL
+        and before.recall < model.enough_anchor_recall
         and len(sizes) >= MIN_BOXES_PER_ANCHOR * min(len(anchors), 9)
     ):
         model.fit_anchors(sizes)
         after = coverage(sizes, np.asarray(model.anchor_sizes()))
     text = f"{after.recall:.1%} of the boxes, mean IoU {after.mean_iou:.2f}"
-    if after == before and after.recall < POOR_RECALL:
+    if after == before and after.recall < model.enough_anchor_recall:
         log.warning("Keeping anchors that match only %s", text)
     elif after == before:
         log.info("The anchors match %s", text)

@@ -11,6 +11,8 @@ import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kdet.detectors.catalog import find_preset
+from kdet.detectors.regions.faster_rcnn import FasterRCNN
+from kdet.detectors.regions.rcnn import RCNN
 from kdet.errors import InputError
 from kdet.factory import load_model
 from kdet.pipelines.files import read_yaml
@@ -41,6 +43,8 @@ class TrainConfig(pydantic.BaseModel):
     box_loss: str | None = None
     box_weight: NonNegativeFloat | None = None
     fit_anchors: bool = True
+    freeze: Annotated[int, Field(ge=0, le=5)] | None = None
+    alternating: bool = False
     tree: str | None = None
     tree_map: str | None = None
     image_labels: str | None = None
@@ -63,8 +67,8 @@ class TrainConfig(pydantic.BaseModel):
     patience: NonNegativeInt = 20
 
     flip: Fraction = 0.5
-    scale: tuple[PositiveFloat, PositiveFloat] = (0.7, 1.4)
-    shift: Fraction = 0.05
+    scale: tuple[PositiveFloat, PositiveFloat] | None = None
+    shift: Fraction | None = None
     color_jitter: bool = True
     mosaic: Fraction | None = None
     multi_scale: bool | list[PositiveInt] | None = None
@@ -106,14 +110,21 @@ class TrainConfig(pydantic.BaseModel):
         detector = find_preset(config.model, config.preset).detector
         if not detector.learns_from_image_labels and (config.tree or config.image_labels):
             raise InputError("`tree` and `image_labels` are only for yolo9000")
+        if config.alternating and not issubclass(detector, FasterRCNN):
+            raise InputError("`alternating` is only for faster-rcnn and faster-rcnn-fpn")
+        if detector is RCNN and (config.box_loss or config.box_weight is not None):
+            raise InputError("rcnn fits its boxes by ridge regression, so it has no box loss")
         if config.tree_map and not config.tree:
             raise InputError("`tree_map` needs `tree`")
         if bool(config.drop_steps) != (config.schedule == "steps"):
             raise InputError("`drop_steps` and `schedule: steps` must be set together")
         return config
 
-    def completed(self, per_epoch: int, **choices: Any) -> "TrainConfig":
-        """A copy with the schedule chosen for `per_epoch` steps, and `choices` where it is open."""
+    def completed(self, per_epoch: int, base_rate: float, **choices: Any) -> "TrainConfig":
+        """A copy with the schedule chosen for `per_epoch` steps, and `choices` where it is open.
+
+        `base_rate` is AdamW's learning rate at batch 8.
+        """
         preset = find_preset(self.model, self.preset)
         if self.steps:
             epochs = math.ceil(self.steps / per_epoch)
@@ -127,13 +138,13 @@ class TrainConfig(pydantic.BaseModel):
         if self.optimizer == "sgd":
             rate, decay = 0.01 * self.batch_size / 16, 1e-4
         else:
-            rate, decay = preset.learning_rate * math.sqrt(self.batch_size / 8), 0.05
+            rate, decay = base_rate * math.sqrt(self.batch_size / 8), 0.05
         choices |= {
             "mosaic": preset.mosaic,
             "learning_rate": rate,
             "weight_decay": decay,
             "warmup_steps": min(epochs * per_epoch // 10, 500),
-            "validate_every": max(20 // per_epoch, 1),
+            "validate_every": max(preset.validation_steps // per_epoch, 1),
         }
         open_choices = {key: value for key, value in choices.items() if getattr(self, key) is None}
         return self.model_copy(update={**open_choices, "epochs": epochs})
@@ -141,7 +152,9 @@ class TrainConfig(pydantic.BaseModel):
     def save(self, path: Path) -> None:
         settings = self.model_dump(mode="json")
         for key in ("data", "weights", "tree", "tree_map", "image_labels"):  # to work from anywhere
-            if settings[key] not in (None, "imagenet", "none") and os.path.exists(settings[key]):
+            if settings[key] not in (None, "imagenet", "coco", "none") and os.path.exists(
+                settings[key]
+            ):
                 settings[key] = os.path.abspath(settings[key])
         text = yaml.safe_dump(
             settings, sort_keys=False, default_flow_style=None, allow_unicode=True

@@ -13,7 +13,7 @@ import tensorflow as tf
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.factory import load_model
-from kdet.pipelines.images import Letterboxed, decode, letterbox
+from kdet.pipelines.images import Letterboxed, decode, letterbox, per_corner
 from kdet.pipelines.postprocess import final_detections
 from kdet.reading import StrPath
 from kdet.weights.darknet import write_darknet
@@ -44,14 +44,19 @@ def export(model: Detector | StrPath, out: StrPath, format: str = "savedmodel") 
 def _write(model: Detector, folder: Path) -> None:
     names = [*model.class_names, ""]  # the last is for padding
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")], autograph=False)
-    def serve(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
+    signature = [tf.TensorSpec([None], tf.string, "image_bytes")]
+    if model.needs_proposals:
+        signature.append(tf.TensorSpec([None, None, 4], tf.float32, "proposals"))
+
+    @tf.function(input_signature=signature, autograph=False)
+    def serve(image_bytes: tf.Tensor, *proposals: tf.Tensor) -> dict[str, tf.Tensor]:
         images = tf.map_fn(
             lambda encoded: letterbox(decode(encoded), model.image_size, model.resize),
             image_bytes,
             fn_output_signature=Letterboxed(tf.uint8, tf.float32, tf.float32),
         )
-        shortlist = model.shortlist(images.pixels)
+        inputs = _with_proposals(model, images, *proposals) if proposals else images.pixels
+        shortlist = model.shortlist(inputs)
         found = final_detections(
             model, shortlist, images.extent, images.size, model.score_threshold
         )
@@ -68,6 +73,15 @@ def _write(model: Detector, folder: Path) -> None:
     }
     (folder / "assets.extra").mkdir()
     (folder / "assets.extra" / "kdet.json").write_text(json.dumps(description, indent=2))
+
+
+def _with_proposals(model: Detector, images: Letterboxed, boxes: tf.Tensor) -> dict[str, tf.Tensor]:
+    most, count = model.max_proposals, tf.shape(boxes)[1]
+    tf.debugging.assert_less_equal(count, most, f"this model takes at most {most} proposals")
+    boxes = tf.pad(
+        boxes * per_corner(images.extent / images.size), [[0, 0], [0, most - count], [0, 0]]
+    )
+    return {"images": images.pixels, "proposals": tf.ensure_shape(boxes, [None, most, 4])}
 
 
 def _write_in_tensorflow_process(model: Detector, folder: Path) -> None:

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +16,8 @@ from kdet.pipelines.formats.dataset import Dataset, image_key
 from kdet.pipelines.formats.image_labels import image_label_records
 from kdet.pipelines.formats.records import Record
 from kdet.pipelines.images import decode, letterbox, per_corner
+from kdet.pipelines.proposals import searched
+from kdet.pipelines.selective_search import padded
 from kdet.reading import StrPath
 
 CACHE_BYTES = 2 << 30  # a split whose letterboxed pixels fit in this is decoded only once
@@ -28,6 +31,7 @@ def batches(
     batch_size: int = 8,
     seed: int = 0,
     image_labels: StrPath | None = None,
+    proposer: Callable[[Sequence[Record]], list[np.ndarray]] | None = None,
 ) -> tf.data.Dataset:
     """One epoch of `(x, y)` for `model.fit`, at the model's image size and with its class list.
 
@@ -36,24 +40,31 @@ def batches(
     `evaluate` can tell when it meets one.
 
     `image_labels` is a folder of images for each class, which YOLO9000 trains on beside the boxes.
+    `proposer` gives each record's proposals in its own pixels. For a model that needs proposals,
+    the default is selective search.
     """
     dataset = load_dataset(data)
     records = dataset.relabelled(dataset.split(split), model.class_names)
     if not any(len(record.truth.labels) for record in records):
         raise InputError(f"{dataset.path}: the {split} images have no boxes")
+    proposals = None
+    if proposer is not None or model.needs_proposals:
+        proposals = proposer(records) if proposer else searched(model, records, split)
     if split != "train":
-        return record_batches(records, model.image_size, model.resize, batch_size, None)
+        return record_batches(records, model.image_size, model.resize, batch_size, None, proposals)
     labelled = []
     if image_labels is not None:
         if not model.learns_from_image_labels:
             raise InputError(f"{model.name} needs boxes; only yolo9000 learns from image labels")
         labelled = image_label_records(image_labels, model.class_names)
-    model.trained_on = " ".join(
-        sorted({*model.trained_on.split(), *map(image_key, records + labelled)})
-    )
+    note_training(model, records + labelled)
     records = records * max(math.ceil(len(labelled) / (LABELS_PER_BOXED * len(records))), 1)
     canvas = model.training_sizes()[-1]
-    return record_batches(records + labelled, canvas, model.resize, batch_size, seed)
+    return record_batches(records + labelled, canvas, model.resize, batch_size, seed, proposals)
+
+
+def note_training(model: Detector, records: Sequence[Record]) -> None:
+    model.trained_on = " ".join(sorted({*model.trained_on.split(), *map(image_key, records)}))
 
 
 def record_batches(
@@ -62,6 +73,7 @@ def record_batches(
     resize: str,
     batch_size: int,
     shuffle_seed: int | None,
+    proposals: Sequence[np.ndarray] | None = None,
 ) -> tf.data.Dataset:
     image_labels = tf.constant([record.image_label for record in records])
     paths = tf.constant([os.fsencode(record.path) for record in records])
@@ -78,11 +90,17 @@ def record_batches(
         )
     }
 
-    def load(index: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+    if proposals is not None:
+        regions = tf.constant(padded(proposals, max(1, *map(len, proposals))), tf.float32)
+
+    def load(index: tf.Tensor) -> tuple[Any, dict[str, tf.Tensor]]:
         image = letterbox(decode(tf.io.read_file(paths[index])), canvas, resize)
         y = {name: column[starts[index] : starts[index + 1]] for name, column in columns.items()}
-        y["boxes"] *= per_corner(image.extent / image.size)
-        return image.pixels, {**y, "extent": image.extent, "image_label": image_labels[index]}
+        x, scale = image.pixels, per_corner(image.extent / image.size)
+        y["boxes"] *= scale
+        if proposals is not None:
+            x = {"images": x, "proposals": regions[index] * scale}
+        return x, {**y, "extent": image.extent, "image_label": image_labels[index]}
 
     count = len(records)
     cached = count * canvas[0] * canvas[1] * 3 <= CACHE_BYTES
@@ -98,10 +116,13 @@ def record_batches(
 
     shapes = {"boxes": [slots, 4], "labels": [slots], "crowd": [slots], "difficult": [slots]}
     fills = {"boxes": 0.0, "labels": PADDING, "crowd": False, "difficult": False, "extent": 0.0}
+    x_spec = examples.element_spec[0]
+    x_shapes = tf.nest.map_structure(lambda spec: spec.shape, x_spec)
+    x_fills = tf.nest.map_structure(lambda spec: tf.zeros((), spec.dtype), x_spec)
     return examples.padded_batch(
         batch_size,
-        padded_shapes=([*canvas, 3], {**shapes, "extent": [2], "image_label": []}),
-        padding_values=(np.uint8(0), {**fills, "image_label": PADDING}),
+        padded_shapes=(x_shapes, {**shapes, "extent": [2], "image_label": []}),
+        padding_values=(x_fills, {**fills, "image_label": PADDING}),
         drop_remainder=shuffle_seed is not None,  # there is none; this makes the size static
     ).prefetch(2)
 

@@ -4,8 +4,11 @@ from typing import Any
 
 import keras
 
+from kdet.augment.recipes import augmentation_layers
 from kdet.detectors.base import Detector
-from kdet.detectors.catalog import augmentation_layers, find_preset
+from kdet.detectors.catalog import find_preset
+from kdet.detectors.regions.rcnn import RCNN
+from kdet.detectors.ssd import SSD
 from kdet.errors import InputError
 from kdet.evaluation.names import pair_names
 from kdet.factory import build, open_weights
@@ -17,19 +20,26 @@ from kdet.pipelines.inputs import fitted_canvas
 from kdet.weights.transfer import kept_classes
 from kdet.weights.wordtree import read_tree, renamed_by_map
 
+TORCHVISION_RATE = 1e-4  # its backbones have smaller weights than timm's, which Adam moves further
+
 
 def detector_for(config: TrainConfig, dataset: Dataset) -> tuple[Detector, dict[str, Any]]:
     """The detector, and the settings that were chosen on the way."""
     preset = find_preset(config.model, config.preset)
-    weights = open_weights(None if config.weights.lower() == "none" else config.weights)
+    weights = open_weights(
+        None if config.weights.lower() == "none" else config.weights, config.model
+    )
     start = weights if isinstance(weights, Detector) else None
     size = config.image_size
-    if size is None and start is None and preset.options.get("resize") != "stretch":
-        size = fitted_canvas(
-            dataset.split("train"), preset.image_size, preset.detector.size_multiple
-        )
+    if size is None and (start is None or config.weights == "coco"):
+        size = preset.image_size
+        if preset.options.get("resize") != "stretch":
+            size = fitted_canvas(dataset.split("train"), size, preset.detector.size_multiple)
     mosaic = preset.mosaic if config.mosaic is None else config.mosaic
-    geometry = {"flip": config.flip, "scale": config.scale, "shift": config.shift}
+    geometry = config.model_dump(include={"flip", "scale", "shift"}, exclude_none=True)
+    augmentation = augmentation_layers(
+        mosaic, config.color_jitter, ssd=preset.detector is SSD, **geometry
+    )
     model = build(
         config.model,
         preset=config.preset,
@@ -38,20 +48,23 @@ def detector_for(config: TrainConfig, dataset: Dataset) -> tuple[Detector, dict[
         box_loss=config.box_loss,
         box_weight=config.box_weight,
         multi_scale=config.multi_scale,
-        augmentation=augmentation_layers(mosaic, config.color_jitter, **geometry),
+        augmentation=augmentation,
+        freeze=config.freeze,
         precision=config.precision,
         image_size=size,
         **_classes(config, dataset, start),
     )
     new_head = start is None or not kept_classes(start, model)
     check_anchors(model, dataset, fit=config.fit_anchors and new_head)
+    rate = preset.learning_rate
     choices: dict[str, Any] = {
+        "base_rate": min(rate, TORCHVISION_RATE) if getattr(model, "torchvision", False) else rate,
         "image_size": tuple(model.image_size),
         "multi_scale": bool(model.multi_scale),
     }
     if not isinstance(weights, keras.Model):
         choices["backbone"] = preset.backbone
-    if start is None:
+    if start is None and not isinstance(model, RCNN):
         choices |= {"box_loss": preset.box_loss, "box_weight": preset.box_weight}
     return model, choices
 

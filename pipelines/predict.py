@@ -5,27 +5,28 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
-from PIL import Image, ImageOps
+from PIL import Image
 
 from kdet.detectors.base import Detector
-from kdet.errors import InputError
 from kdet.evaluation.types import Detections
 from kdet.factory import load_model
 from kdet.pipelines.draw import draw_detections
 from kdet.pipelines.files import unused_path
-from kdet.pipelines.image_files import find_images, upright_size
-from kdet.pipelines.images import Letterboxed, decode, letterbox, naming_bad_images
+from kdet.pipelines.images import Letterboxed, decode, letterbox, naming_bad_images, per_corner
 from kdet.pipelines.postprocess import final_detections
+from kdet.pipelines.selective_search import padded, search
+from kdet.pipelines.sources import Source, expand, pixels_of
 from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
-
-Source = StrPath | np.ndarray
 
 DEFAULT_SCORE = 0.3
 BATCH_SIZE = 8
@@ -53,7 +54,7 @@ class Prediction:
 
     def draw(self) -> Image.Image:
         """The picture with labelled boxes."""
-        picture = Image.fromarray(np.asarray(_pixels(self.image)))
+        picture = Image.fromarray(np.asarray(pixels_of(self.image)))
         detections = Detections(self.boxes, self.scores, self.labels)
         return draw_detections(picture, detections, self.class_names)
 
@@ -77,7 +78,7 @@ def stream_predictions(
     model: Detector | StrPath, images: Source | Iterable[Source], score: float = DEFAULT_SCORE
 ) -> Iterator[Prediction]:
     """`predict`, one image at a time. Paths and the model are checked before it returns."""
-    sources = _expand(images)
+    sources = expand(images)
     detector = load_model(model)
     return (
         Prediction(source, *found, [detector.class_names[label] for label in found.labels])
@@ -100,13 +101,20 @@ def detect(
     model: Detector, sources: Sequence[Path | np.ndarray], score: float
 ) -> Iterator[Detections]:
     paths = [source for source in sources if isinstance(source, Path)]
+    proposals = search(model, sources) if model.needs_proposals else None
     with naming_bad_images(paths):
         for batch in _letterboxed_batches(sources, model.image_size, model.resize):
-            # A short last batch is padded, because each new shape is a compilation.
-            count = len(batch.pixels)
-            missing = min(BATCH_SIZE, len(sources)) - count
-            pixels = np.pad(batch.pixels, [(0, missing), (0, 0), (0, 0), (0, 0)])
-            shortlist = {k: v[:count] for k, v in model.shortlist_on_batch(pixels).items()}
+            count, inputs = len(batch.pixels), batch.pixels
+            if proposals is not None:
+                boxes = padded(list(islice(proposals, count)), model.max_proposals)
+                inputs = {
+                    "images": inputs,
+                    "proposals": boxes * per_corner(batch.extent / batch.size),
+                }
+            # A short last batch is filled with repeats, because each new shape is a compilation.
+            rows = np.arange(min(BATCH_SIZE, len(sources))) % count
+            inputs = keras.tree.map_structure(partial(np.take, indices=rows, axis=0), inputs)
+            shortlist = {k: v[:count] for k, v in model.on_batch("shortlist", inputs).items()}
             final = final_detections(model, shortlist, batch.extent, batch.size, score)
             columns = (final[key].numpy() for key in ("count", *Detections._fields))
             for found, *fields in zip(*columns, strict=True):
@@ -126,40 +134,6 @@ def _letterboxed_batches(
         return
     for start in range(0, len(sources), BATCH_SIZE):
         images = [
-            letterbox(_pixels(s), canvas, resize) for s in sources[start : start + BATCH_SIZE]
+            letterbox(pixels_of(s), canvas, resize) for s in sources[start : start + BATCH_SIZE]
         ]
         yield Letterboxed(*map(tf.stack, zip(*images, strict=True)))
-
-
-def _pixels(source: Path | np.ndarray) -> tf.Tensor:
-    return decode(tf.constant(source.read_bytes())) if isinstance(source, Path) else source
-
-
-def _expand(images: Source | Iterable[Source]) -> list[Path | np.ndarray]:
-    single = isinstance(images, str | os.PathLike | Image.Image)
-    items: Any = [images] if single or getattr(images, "ndim", 4) < 4 else images
-    sources: list[Path | np.ndarray] = []
-    for item in items:
-        if isinstance(item, str | os.PathLike):
-            sources += _files(Path(item))
-            continue
-        if isinstance(item, Image.Image):
-            item = ImageOps.exif_transpose(item).convert("RGB")
-        array = np.asarray(item)
-        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
-            raise InputError(
-                f"an image array must be uint8 RGB [h, w, 3], not {array.dtype} {list(array.shape)}"
-            )
-        sources.append(array)
-    return sources
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
-    files = find_images(path) if path.is_dir() else [path]
-    if not files:
-        raise InputError(f"{path}: there are no images in this folder")
-    for file in files:
-        upright_size(file)  # refuses what is not an image before any work is done
-    return files

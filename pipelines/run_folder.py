@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from kdet.cache import replacing
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.pipelines.files import unused_path
@@ -36,12 +37,27 @@ def new_run_folder(out: StrPath | None, model: str) -> Iterator[Path]:
         if not (folder / "last.keras").exists():
             for name in ("data", "logs"):
                 shutil.rmtree(folder / name, ignore_errors=True)
-            for name in ("config.yaml", "history.csv"):
-                (folder / name).unlink(missing_ok=True)
+            for file in (folder / "config.yaml", *folder.glob("history*.csv")):
+                file.unlink(missing_ok=True)
             if not existed:
                 with suppress(OSError):
                     folder.rmdir()
         raise
+
+
+def save_as(model: Detector, folder: Path, first: str, *others: str) -> None:
+    """Each file is replaced only by a whole one."""
+    with replacing(folder / first) as place:
+        model.save(place)
+    for name in others:
+        with replacing(folder / name) as place:
+            shutil.copyfile(folder / first, place)
+
+
+class StopOnDivergence(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        if not math.isfinite(logs["loss"]):
+            raise InputError(f"the loss diverged in epoch {epoch + 1}; lower learning_rate")
 
 
 class KeepBestAndLast(keras.callbacks.Callback):
@@ -59,21 +75,16 @@ class KeepBestAndLast(keras.callbacks.Callback):
         self.waited = 0
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
-        if not math.isfinite(logs["loss"]):
-            raise InputError(f"the loss diverged in epoch {epoch + 1}; lower learning_rate")
         if "val_AP" not in logs:
             return
         self.uncompiled.network.set_weights(self.model.network.get_weights())
-        partial = self.folder / "partial.keras"
-        self.uncompiled.save(partial)
-        last = partial.replace(self.folder / "last.keras")
         # Until something is detected, later is better and there is no plateau to stop on.
         if logs["val_AP"] > self.best or self.best == 0:
             self.best, self.waited = logs["val_AP"], 0
-            shutil.copyfile(last, partial)
-            partial.replace(self.folder / "best.keras")
+            save_as(self.uncompiled, self.folder, "last.keras", "best.keras")
         else:
             self.waited += 1
+            save_as(self.uncompiled, self.folder, "last.keras")
         if self.patience and self.waited >= self.patience:
             log.info("Stopping early: no better AP in %d validations", self.waited)
             self.model.stop_training = True

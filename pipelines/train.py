@@ -9,23 +9,23 @@ from typing import Any
 import keras
 
 from kdet.detectors.base import Detector
-from kdet.evaluation.callback import MeanAveragePrecision
+from kdet.detectors.regions.rcnn import RCNN
 from kdet.factory import load_model
-from kdet.networks.darknet.backbones import DARKNETS
 from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.demo import write_demo_dataset
 from kdet.pipelines.evaluate import evaluate
+from kdet.pipelines.fitting import Fitting
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.formats.image_labels import labelled_images
 from kdet.pipelines.images import naming_bad_images
 from kdet.pipelines.inputs import batches
 from kdet.pipelines.model_setup import detector_for
-from kdet.pipelines.optimizer import make_optimizer
 from kdet.pipelines.predict import BATCH_SIZE, stream_predictions
-from kdet.pipelines.progress import Progress
-from kdet.pipelines.run_folder import KeepBestAndLast, new_run_folder
+from kdet.pipelines.run_folder import new_run_folder
+from kdet.pipelines.stages import train_alternating, train_rcnn
 from kdet.reading import StrPath
+from kdet.weights.timm import REPOSITORIES
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def train(
         )
         chosen = chosen.completed(len(training), **choices)
         chosen.save(folder / "config.yaml")
-        _fit(detector, chosen, training, dataset, folder)
+        _fit(Fitting(chosen, dataset, folder), detector, training)
 
     best = load_model(folder)
     metrics = evaluate(best, dataset)
@@ -74,30 +74,19 @@ def train(
     return Run(folder, best, metrics)
 
 
-def _fit(
-    model: Detector, config: TrainConfig, training: Any, dataset: Dataset, folder: Path
-) -> None:
-    assert config.epochs is not None and config.validate_every is not None
-    validation = batches(dataset, "val", model, config.batch_size)
-    model.compile(optimizer=make_optimizer(config, config.epochs * len(training)))
-    unavailable = config.weights == "imagenet" and config.backbone in DARKNETS
+def _fit(run: Fitting, model: Detector, training: Any) -> None:
+    config = run.config
+    unavailable = config.weights == "imagenet" and config.backbone not in (None, *REPOSITORIES)
     start = "from scratch" if unavailable else f"weights: {config.weights}"
     if config.backbone:
         start = f"{config.preset}, {config.backbone}, {start}"
-    size = "{}x{} px".format(*model.image_size)
-    length = f"{config.epochs} epochs of {len(training)} steps"
-    precision = model.dtype_policy.name + " with XLA" * model.jit_compile
-    log.info("%s (%s), %s, %s, %s, into %s", model.name, start, size, length, precision, folder)
-    callbacks = [
-        MeanAveragePrecision(validation, every=config.validate_every),
-        Progress(),
-        KeepBestAndLast(model, folder, config.patience),
-        keras.callbacks.CSVLogger(folder / "history.csv"),
-        keras.callbacks.TensorBoard(folder / "logs", write_graph=False),
-    ]
-    if config.average_weights:
-        callbacks.insert(0, keras.callbacks.SwapEMAWeights(swap_on_epoch=True))
-    paths = [record.path for split in ("train", "val") for record in dataset.split(split)]
+    log.info("%s (%s), %dx%d px, into %s", model.name, start, *model.image_size, run.folder)
+    paths = [record.path for split in ("train", "val") for record in run.dataset.split(split)]
     paths += labelled_images(config.image_labels) if config.image_labels else ()
     with naming_bad_images(paths):
-        model.fit(training, epochs=config.epochs, callbacks=callbacks, verbose=0)
+        if isinstance(model, RCNN):
+            train_rcnn(run, model, training)
+        elif config.alternating:
+            train_alternating(run, model, training)
+        else:
+            run.fit(model, training)

@@ -23,7 +23,8 @@ _QUARTER_TURN = (np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]]) / 3**0.5 @ _CHRO
 class ColorJitter(Augmentation):
     """Scales brightness, contrast and saturation by up to 1 ± their value.
 
-    Hue turns by up to ± `hue` of the colour circle.
+    Hue turns by up to ± `hue` of the colour circle. Each of the four happens with
+    `probability`.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class ColorJitter(Augmentation):
         contrast: float = 0.2,
         saturation: float = 0.3,
         hue: float = 0.015,
+        probability: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -39,9 +41,16 @@ class ColorJitter(Augmentation):
         self.contrast = contrast
         self.saturation = saturation
         self.hue = hue
+        self.probability = probability
 
     def call(self, batch: Batch) -> Batch:
-        draws = [2 * value[:, None, None] - 1 for value in self.draw(batch, 4)]
+        # A draw under `probability` is spread from -1 to 1. Any other changes nothing.
+        draws = [
+            ops.where(value < self.probability, 2 * value / self.probability - 1, 0.0)[
+                :, None, None
+            ]
+            for value in self.draw(batch, 4)
+        ]
         brightness = 1 + self.brightness * draws[0]
         contrast = 1 + self.contrast * draws[1]
         saturation = 1 + self.saturation * draws[2]
@@ -56,5 +65,5 @@ class ColorJitter(Augmentation):
         return batch._replace(images=ops.reshape(pixels, (-1, height, width, 3)))
 
     def get_config(self) -> dict[str, Any]:
-        names = ("brightness", "contrast", "saturation", "hue")
+        names = ("brightness", "contrast", "saturation", "hue", "probability")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}

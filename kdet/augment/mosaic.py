@@ -28,7 +28,10 @@ class Mosaic(Augmentation):
 
     def call(self, batch: Batch) -> Batch:
         height, width = batch.images.shape[1:3]
-        sources = [Batch(*(ops.roll(t, shift, axis=0) for t in batch)) for shift in range(PARTS)]
+        sources = [
+            Batch(*(ops.roll(t, shift, axis=0) for t in batch if t is not None))
+            for shift in range(PARTS)
+        ]
         chance, across, down = self.draw(batch, 3)
         # A picture that has only a class label would bring objects without boxes.
         boxed = ops.all(ops.stack([source.image_labels < 0 for source in sources]), axis=0)

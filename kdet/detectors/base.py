@@ -1,6 +1,6 @@
 """The base class of every detector."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import keras
@@ -8,8 +8,7 @@ import numpy as np
 from keras import ops
 
 from kdet.augment.base import Augmentation
-from kdet.augment.color import ColorJitter
-from kdet.augment.geometry import FlipScaleCrop
+from kdet.augment.recipes import augmentation_layers
 from kdet.detectors.checks import check_batch
 from kdet.detectors.multi_scale import SizeSwitch, resized, scaled_size
 from kdet.detectors.precision import computing_in, resolve_precision, set_precision
@@ -17,7 +16,7 @@ from kdet.errors import InputError
 from kdet.ops.boxes import area, clip
 from kdet.ops.indexing import gather
 from kdet.ops.nms import suppress, top_candidates
-from kdet.ops.types import PADDING, Batch, Tensor
+from kdet.ops.types import PADDING, Batch, Tensor, images_of
 
 FORMAT_VERSION = 1
 
@@ -31,6 +30,7 @@ class Detector(keras.Model):
     `x` is RGB [B, H, W, 3] in 0 to 255. `y` is a dict of "boxes" [B, M, 4] in the pixels of `x` and
     "labels" [B, M], padded with -1, and optionally the flags "crowd" and "difficult" [B, M].
     YOLO9000 also takes "image_label" [B]: the class of an image without boxes, else -1.
+    For R-CNN and Fast R-CNN, `x` is a dict of "images" and "proposals" [B, P, 4], padded with 0.
 
     Args:
         network: Gives raw outputs from images. It stays available as `detector.network`.
@@ -48,6 +48,8 @@ class Detector(keras.Model):
     loss_names: ClassVar[tuple[str, ...]]
     size_multiple: ClassVar[int] = 32
     learns_from_image_labels: ClassVar[bool] = False
+    needs_proposals: ClassVar[bool] = False
+    enough_anchor_recall: ClassVar[float] = 0.98  # below it, anchors are worth fitting to the data
     parents: Sequence[int] = ()  # of each class, if classes form a tree
 
     def __init__(
@@ -71,21 +73,18 @@ class Detector(keras.Model):
         names = [str(class_name) for class_name in class_names]
         if isinstance(class_names, str) or not names or len(set(names)) < len(names):
             raise InputError(f"class_names must be a list of distinct names, not {class_names!r}")
-        height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
-        self._check_size(height, width)
+        size = self._checked_size(image_size)
         for side in multi_scale:
-            self._check_size(side, side)
+            self._checked_size(side)
         if resize not in ("letterbox", "stretch"):
             raise InputError(f"unknown resize {resize!r}; use letterbox or stretch")
         set_precision(network, "float32")
         self.network = network
         self.class_names = names
-        self.image_size = (height, width)
+        self.image_size = size
         self.resize = resize
         self.multi_scale = list(multi_scale)
-        if augmentation is None:
-            augmentation = [ColorJitter(), FlipScaleCrop()]
-        self.augmentation = list(augmentation)
+        self.augmentation = augmentation_layers() if augmentation is None else list(augmentation)
         self.precision = precision
         self.score_threshold = score_threshold
         self.nms_threshold = nms_threshold
@@ -95,15 +94,15 @@ class Detector(keras.Model):
         self.loss_means = [
             keras.metrics.Mean(name=term, dtype="float32") for term in self.loss_names
         ]
-        self._shortlist_on_batch: Any = None
+        self._compiled: dict[str, Callable[[Any], Any]] = {}
         self.built = True
 
     def loss_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         """Forward, assign and score: a float32 scalar for each of `loss_names`."""
         raise NotImplementedError
 
-    def candidates(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Forward and decode: boxes [B, A, 4] and class scores [B, A, K]."""
+    def candidates(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """Forward and decode: boxes [B, A, 4] or [B, A, K, 4], and class scores [B, A, K]."""
         raise NotImplementedError
 
     @classmethod
@@ -116,6 +115,10 @@ class Detector(keras.Model):
 
         The "what" of a class's output is its name, and that of any other is not a string.
         """
+        raise NotImplementedError
+
+    def freeze_stages(self, stages: int) -> None:
+        """Freeze the backbone up to its map of stride 2 ** `stages`, and train the rest."""
         raise NotImplementedError
 
     def anchor_sizes(self) -> np.ndarray | None:
@@ -137,27 +140,28 @@ class Detector(keras.Model):
         elif force or self.train_function is None:
             self.train_function: Any = SizeSwitch(self, self.training_sizes())
 
-    def shortlist(self, images: Tensor) -> dict[str, Tensor]:
+    def shortlist(self, inputs: Any) -> dict[str, Tensor]:
         """The best "boxes", "scores" and "labels" [B, N], clipped and sorted but not suppressed."""
-        self._check_size(*images.shape[1:3])
-        best = top_candidates(*self.candidates(ops.cast(images, "float32")), self.max_candidates)
-        return {**best, "boxes": clip(best["boxes"], *images.shape[1:3])}
+        size = self._checked_size(images_of(inputs).shape[1:3])
+        inputs = keras.tree.map_structure(lambda x: ops.cast(x, "float32"), inputs)
+        best = top_candidates(*self.candidates(inputs), self.max_candidates)
+        return {**best, "boxes": clip(best["boxes"], *size)}
 
-    def shortlist_on_batch(self, images: Tensor) -> dict[str, Any]:
-        """`shortlist` as a compiled step that returns NumPy arrays, like `predict_on_batch`."""
-        if self._shortlist_on_batch is None:
+    def on_batch(self, method: str, inputs: Any) -> Any:
+        """Run a method, such as "shortlist", compiled and into NumPy, like `predict_on_batch`."""
+        if method not in self._compiled:
             # Holding the bound method, not the model, keeps it out of this one's layers.
-            self._shortlist_on_batch = _Shortlist(self).predict_on_batch
-        return self._shortlist_on_batch(images)
+            self._compiled[method] = _Method(self, method).predict_on_batch
+        return self._compiled[method](inputs)
 
-    def call(self, images: Tensor, training: bool = False) -> dict[str, Tensor]:
+    def call(self, inputs: Any, training: bool = False) -> dict[str, Tensor]:
         """Padded "boxes" [B, D, 4], "scores" and "labels" [B, D], and their "count" [B].
 
         With `training` there are none: that forward pass needs `y`, so `compute_loss` runs it.
         """
         if training:
             return {}
-        best = self.shortlist(images)
+        best = self.shortlist(inputs)
         confident = (best["scores"] > self.score_threshold) & (area(best["boxes"]) > 0)
         rows = suppress(
             best["boxes"], best["labels"], confident, self.nms_threshold, self.max_detections
@@ -193,21 +197,27 @@ class Detector(keras.Model):
             raise InputError("a detector takes its loss in the constructor, not in compile()")
         if sample_weight is not None:
             raise InputError("detectors do not take sample or class weights")
-        self._check_size(*x.shape[1:3])
+        self._checked_size(images_of(x).shape[1:3])
         batch = Batch.from_xy(x, y)
-        if training and isinstance(self.train_function, SizeSwitch):
-            batch = resized(batch, self.train_function.size)
-        for layer in self.augmentation if training else ():
-            batch = layer(batch)
+        if training:
+            batch = self.augmented(batch)
         with computing_in(self.network, self.dtype_policy.name):
             terms = self.loss_terms(batch, training)
         for mean in self.loss_means:
-            mean.update_state(terms[mean.name], sample_weight=ops.shape(x)[0])
+            mean.update_state(terms[mean.name], sample_weight=ops.shape(batch.images)[0])
         penalties = (ops.cast(penalty, "float32") for penalty in self.network.losses)
         return sum(terms.values()) + sum(penalties)
 
+    def augmented(self, batch: Batch) -> Batch:
+        if isinstance(self.train_function, SizeSwitch):
+            batch = resized(batch, self.train_function.size)
+        for layer in self.augmentation:
+            batch = layer(batch)
+        return batch
+
     @classmethod
-    def _check_size(cls, height: int | None, width: int | None) -> None:
+    def _checked_size(cls, size: int | Sequence[int | None]) -> tuple[int, int]:
+        height, width = (size, size) if isinstance(size, int) else size
         if height is None or width is None:
             raise InputError(
                 "images must have one fixed size. To go on at another, call compile() again"
@@ -217,6 +227,7 @@ class Detector(keras.Model):
                 f"image height and width must be multiples of {cls.size_multiple}, "
                 f"not {height} and {width}"
             )
+        return height, width
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -243,13 +254,13 @@ class Detector(keras.Model):
         return cls(**keras.saving.deserialize_keras_object(config))
 
 
-class _Shortlist(keras.Model):
-    """Lets Keras compile `Detector.shortlist` in the way that suits the backend and device."""
+class _Method(keras.Model):
+    """Lets Keras compile a detector's method in the way that suits the backend and device."""
 
-    def __init__(self, detector: Detector) -> None:
-        super().__init__(name="shortlist", autocast=False)
+    def __init__(self, detector: Detector, method: str) -> None:
+        super().__init__(name=method, autocast=False)
         self.detector = detector
         self.built = True
 
-    def call(self, images: Tensor) -> dict[str, Tensor]:
-        return self.detector.shortlist(images)
+    def call(self, inputs: Any) -> Any:
+        return getattr(self.detector, self.name)(inputs)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kdet.augment.base import Augmentation
-from kdet.augment.color import ColorJitter
-from kdet.augment.geometry import FlipScaleCrop
-from kdet.augment.mosaic import Mosaic
 from kdet.detectors.base import Detector
+from kdet.detectors.regions.fast_rcnn import FastRCNN
+from kdet.detectors.regions.faster_rcnn import PAPER_ANCHORS, FasterRCNN, FasterRCNNFPN
+from kdet.detectors.regions.rcnn import RCNN
 from kdet.detectors.retinanet import RetinaNet
+from kdet.detectors.ssd import SSD
 from kdet.detectors.yolo import designs
 from kdet.detectors.yolo.base import OWN_BOX_LOSS
 from kdet.detectors.yolo.v1 import YoloV1
@@ -16,6 +16,7 @@ from kdet.detectors.yolo.v2 import YoloV2
 from kdet.detectors.yolo.v3 import YoloV3
 from kdet.detectors.yolo.v9000 import Yolo9000
 from kdet.errors import InputError
+from kdet.ops.anchors import anchor_shapes
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,13 @@ class Preset:
     mosaic: float = 0.0  # its probability
     multi_scale: bool = False
     scale_range: tuple[float, float] = (320 / 416, 608 / 416)  # of multi-scale, in image sizes
+    validation_steps: int = 20  # about the fewest between validations, since some take long
     options: dict[str, Any] = field(default_factory=dict)
 
 
 def _presets(paper: Preset, summary: str, **changes: Any) -> dict[str, Preset]:
-    light = replace(
-        paper, backbone="resnet18", image_size=320, learning_rate=5e-4, multi_scale=False
-    )
-    small = replace(light, summary=summary, scale_range=(0.9, 1.1), **changes)
+    light = {"backbone": "resnet18", "image_size": 320, "learning_rate": 5e-4, "multi_scale": False}
+    small = replace(paper, summary=summary, scale_range=(0.9, 1.1), **light | changes)
     return {"paper": paper, "small": small}
 
 
@@ -47,6 +47,29 @@ _V2 = Preset(
     YoloV2, "passthrough, five anchors", "darknet19", 416, 5e-4, designs.v2, multi_scale=True
 )
 _V1 = Preset(YoloV1, "7x7 grid, two dense layers", "extraction", 448, 5e-5, designs.v1)
+_LIGHT_HEAD = {"width": 128, "head_width": 256, "dropout": 0.0, "regions_per_image": 64}
+_LIGHT_RPN = {"training_proposals": 256, "max_proposals": 128}
+_LIGHT_SEARCH = {"search_size": 320, "max_proposals": 600}
+
+
+def _ssd(size: int) -> dict[str, Preset]:
+    options = {"design": size, "resize": "stretch"}
+    return _presets(
+        Preset(
+            SSD,
+            "dilated conv6, extra layers",
+            "vgg16",
+            size,
+            1e-4,
+            box_loss="smooth_l1",
+            options=options,
+        ),
+        "extra layers half as wide",
+        backbone="mobilenetv3",
+        image_size=size,
+        options=options | {"width": 0.5},
+    )
+
 
 MODELS: dict[str, dict[str, Preset]] = {
     "retinanet": _presets(
@@ -57,6 +80,8 @@ MODELS: dict[str, dict[str, Preset]] = {
         box_loss="giou",
         options={"width": 64, "depth": 2, "anchor_size": 16.0},
     ),
+    "ssd300": _ssd(300),
+    "ssd512": _ssd(512),
     "yolov1": _presets(
         replace(_V1, options={"resize": "stretch"}),
         "10x10 grid, one dense layer",
@@ -101,6 +126,72 @@ MODELS: dict[str, dict[str, Preset]] = {
         "the same, a quarter as wide",
         design=designs.spp_light,
     ),
+    "rcnn": _presets(
+        Preset(
+            RCNN,
+            "227 px crops, SVMs, ridge regression",
+            "alexnet",
+            512,
+            5e-5,
+            box_loss="smooth_l1",
+            validation_steps=1000,
+        ),
+        "the same, 64 px crops, 256 wide",
+        options=_LIGHT_HEAD
+        | _LIGHT_SEARCH
+        | {"level": "C4", "crop_size": 64, "regions_per_image": 16},
+    ),
+    "fast-rcnn": _presets(
+        Preset(
+            FastRCNN,
+            "RoI max pooling, 4,096 wide",
+            "vgg16",
+            800,
+            5e-5,
+            box_loss="smooth_l1",
+            validation_steps=110,
+        ),
+        "the same, 256 wide",
+        options=_LIGHT_HEAD | _LIGHT_SEARCH,
+    ),
+    "faster-rcnn": _presets(
+        Preset(
+            FasterRCNN,
+            "RPN with nine anchors",
+            "vgg16",
+            800,
+            5e-5,
+            box_loss="smooth_l1",
+            validation_steps=110,
+        ),
+        "the same, 256 wide",
+        options=_LIGHT_HEAD
+        | _LIGHT_RPN
+        | {
+            "anchor_shapes": [(w / 4, h / 4) for w, h in PAPER_ANCHORS],
+            "min_proposal_side": 4.0,
+            "candidate_anchors": (1000, 1000),
+        },
+    ),
+    "faster-rcnn-fpn": _presets(
+        Preset(
+            FasterRCNNFPN,
+            "P2 to P6, RoI align",
+            "resnet50",
+            640,
+            2e-4,
+            box_loss="smooth_l1",
+            validation_steps=110,
+        ),
+        "64 wide, with a head of 256",
+        options=_LIGHT_HEAD
+        | _LIGHT_RPN
+        | {
+            "width": 64,
+            "anchor_shapes": anchor_shapes([16], (0.5, 1, 2)).tolist(),
+            "candidate_anchors": (500, 300),
+        },
+    ),
 }
 
 
@@ -110,11 +201,3 @@ def find_preset(model: str, preset: str) -> Preset:
     if preset not in MODELS[model]:
         raise InputError(f"unknown preset {preset!r}; use {', '.join(MODELS[model])}")
     return MODELS[model][preset]
-
-
-def augmentation_layers(
-    mosaic: float, color_jitter: bool = True, **geometry: Any
-) -> list[Augmentation]:
-    """The usual layers in their order. `geometry` goes to `FlipScaleCrop`."""
-    colour: list[Augmentation] = [ColorJitter()] if color_jitter else []
-    return [*colour, FlipScaleCrop(**geometry), *([Mosaic(mosaic)] if mosaic else [])]

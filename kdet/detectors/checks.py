@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 
 from kdet.errors import InputError
+from kdet.ops.types import images_of
 
 
 def check_batch(x: Any, y: Any, classes: int) -> None:
     if not isinstance(y, Mapping) or not {"boxes", "labels"} <= y.keys():
         raise InputError('y must be a dict with "boxes" [B, M, 4] and "labels" [B, M]')
-    pixels, boxes, labels = np.asarray(x[:8]), np.asarray(y["boxes"]), np.asarray(y["labels"])
+    if isinstance(x, Mapping) and (
+        x.keys() != {"images", "proposals"} or np.shape(x["proposals"])[2:] != (4,)
+    ):
+        raise InputError('x must be images, or a dict of "images" and "proposals" [B, P, 4]')
+    pixels = np.asarray(images_of(x)[:8])
+    boxes, labels = np.asarray(y["boxes"]), np.asarray(y["labels"])
     if boxes.shape != (*labels.shape, 4) or labels.ndim != 2:
         raise InputError(
             f"boxes {boxes.shape} and labels {labels.shape} must be [B, M, 4] and [B, M]"

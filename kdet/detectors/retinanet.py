@@ -10,11 +10,11 @@ import numpy as np
 
 from kdet.anchor_fit import coverage
 from kdet.detectors.anchor_based import AnchorDetector
-from kdet.errors import InputError
 from kdet.losses.multitask import MultiTaskLoss
+from kdet.networks.backbones import features_of
 from kdet.networks.fpn import coarse_levels, feature_pyramid
 from kdet.networks.heads import shared_tower
-from kdet.ops.anchors import anchor_grid, anchor_shapes
+from kdet.ops.anchors import anchor_shapes, pyramid_anchors
 from kdet.ops.matching import match
 from kdet.ops.types import Batch, Tensor
 
@@ -37,6 +37,7 @@ class RetinaNet(AnchorDetector):
         anchor_size: Side of the smallest anchor on P3. It doubles with each level.
         anchor_scales: Multiples of that side.
         anchor_ratios: Height over width.
+        torchvision: Build P6 on P5, not C5, and place the anchors as torchvision does.
         **kwargs: See `Detector`.
     """
 
@@ -50,15 +51,13 @@ class RetinaNet(AnchorDetector):
         anchor_size: float = 32.0,
         anchor_scales: Sequence[float] = (1.0, 2 ** (1 / 3), 2 ** (2 / 3)),
         anchor_ratios: Sequence[float] = (0.5, 1.0, 2.0),
+        torchvision: bool = False,
         **kwargs: Any,
     ) -> None:
         images = keras.Input((None, None, 3), name="images")
-        features = backbone(images)
-        if not isinstance(features, dict) or not {"C3", "C4", "C5"} <= features.keys():
-            raise InputError(
-                f'the backbone {backbone.name} must give a dict of "C3", "C4" and "C5"'
-            )
-        pyramid = feature_pyramid(features, width, lowest=3) | coarse_levels(features["C5"], width)
+        features = features_of(backbone, images, ("C3", "C4", "C5"))
+        pyramid = feature_pyramid(features, width, lowest=3)
+        pyramid |= coarse_levels(pyramid["P5"] if torchvision else features["C5"], width)
         per_cell = len(anchor_scales) * len(anchor_ratios)
         prior = math.log(CLASS_PRIOR / (1 - CLASS_PRIOR))
         outputs = {
@@ -69,8 +68,8 @@ class RetinaNet(AnchorDetector):
             )
         }
         network = keras.Model(images, outputs, name="network")
-        super().__init__(network, class_names, loss or MultiTaskLoss(), **kwargs)
-        self.backbone_name = backbone.name
+        super().__init__(network, class_names, backbone.name, loss, **kwargs)
+        self.torchvision = torchvision
         self.width = width
         self.depth = depth
         self.anchor_size = anchor_size
@@ -78,15 +77,16 @@ class RetinaNet(AnchorDetector):
         self.anchor_ratios = tuple(anchor_ratios)
 
     def anchors(self, image_size: tuple[int, int]) -> np.ndarray:
-        levels = zip(STRIDES, np.split(self.anchor_sizes(), len(STRIDES)), strict=True)
-        return np.concatenate([anchor_grid(image_size, *level) for level in levels])
+        sizes = self.anchor_sizes()
+        return np.concatenate(pyramid_anchors(image_size, STRIDES, sizes, self.torchvision))
 
     def anchor_sizes(self) -> np.ndarray:
         return self._pyramid_of(self.anchor_size, self.anchor_ratios)
 
     def _pyramid_of(self, side: float, ratios: Sequence[float]) -> np.ndarray:
-        shapes = anchor_shapes([side * scale for scale in self.anchor_scales], ratios)
-        return np.concatenate([shapes * stride / STRIDES[0] for stride in STRIDES])
+        sides = np.outer(STRIDES, self.anchor_scales) * side / STRIDES[0]
+        levels = np.floor(sides) if self.torchvision else sides
+        return np.concatenate([anchor_shapes(level, ratios) for level in levels])
 
     def fit_anchors(self, sizes: np.ndarray) -> None:
         """Sizes must double with each level, so only the smallest and the ratios are free."""
@@ -111,10 +111,9 @@ class RetinaNet(AnchorDetector):
         return match(anchors, batch, positive_iou=0.5, background_iou=0.4)
 
     def get_config(self) -> dict[str, Any]:
-        backbone = self.network.get_layer(self.backbone_name)
         return {
             **super().get_config(),
-            "backbone": keras.saving.serialize_keras_object(backbone),
+            "torchvision": self.torchvision,
             "width": self.width,
             "depth": self.depth,
             "anchor_size": self.anchor_size,

@@ -1,10 +1,12 @@
 """Validation mAP during `model.fit`."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import keras
 import numpy as np
+from keras.tree import map_structure
 
 from kdet.detectors.checks import check_batch
 from kdet.errors import InputError
@@ -38,7 +40,7 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         pairs: list[tuple[Truth, Detections]] = []
         for x, y in self._batches():
             check_batch(x, y, len(self.model.class_names))
-            pairs += _unpad(y, self.model.predict_on_batch(np.asarray(x)))
+            pairs += _unpad(y, self.model.predict_on_batch(map_structure(np.asarray, x)))
         if not pairs:
             raise InputError("the validation data is empty, or a generator that is used up")
         truths, detections = zip(*pairs, strict=True)
@@ -49,9 +51,9 @@ class MeanAveragePrecision(keras.callbacks.Callback):
     def _batches(self) -> Iterable[tuple[Any, Mapping[str, Any]]]:
         if not (isinstance(self.data, tuple) and isinstance(self.data[-1], Mapping)):
             return self.data
-        x, y = self.data
-        cuts = (slice(n, n + ARRAY_BATCH_SIZE) for n in range(0, len(x), ARRAY_BATCH_SIZE))
-        return ((x[cut], {key: values[cut] for key, values in y.items()}) for cut in cuts)
+        starts = range(0, len(self.data[1]["labels"]), ARRAY_BATCH_SIZE)
+        cuts = (itemgetter(slice(start, start + ARRAY_BATCH_SIZE)) for start in starts)
+        return (map_structure(cut, self.data) for cut in cuts)
 
 
 def _unpad(

@@ -7,6 +7,7 @@ from kdet.losses.hierarchical import HierarchicalLoss
 from kdet.losses.iou import CIoULoss, DIoULoss, GIoULoss, IoULoss, OverlapLoss
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.losses.smooth_l1 import SmoothL1Loss
+from kdet.losses.softmax import SoftmaxLoss
 
 __all__ = [
     "CIoULoss",
@@ -18,4 +19,5 @@ __all__ = [
     "MultiTaskLoss",
     "OverlapLoss",
     "SmoothL1Loss",
+    "SoftmaxLoss",
 ]

@@ -12,7 +12,10 @@ from kdet.errors import InputError
 from kdet.losses.focal import FocalLoss
 from kdet.losses.iou import CIoULoss, DIoULoss, GIoULoss, IoULoss, OverlapLoss
 from kdet.losses.smooth_l1 import SmoothL1Loss
-from kdet.ops.types import Tensor, Unmatched
+from kdet.losses.softmax import SoftmaxLoss
+from kdet.ops.coding import UNIT_WEIGHTS, Weights, decode, encode
+from kdet.ops.sampling import hard_negatives
+from kdet.ops.types import ANY_BOX, Tensor, Unmatched
 
 BOX_LOSSES: dict[str, Callable[[], keras.losses.Loss]] = {
     "smooth_l1": partial(SmoothL1Loss, beta=1 / 9),
@@ -24,8 +27,6 @@ BOX_LOSSES: dict[str, Callable[[], keras.losses.Loss]] = {
     "ciou": CIoULoss,
 }
 
-_ANY_BOX = np.array([0, 0, 1, 1], "float32")
-
 
 def box_loss_named(name: str) -> keras.losses.Loss:
     if name not in BOX_LOSSES:
@@ -35,7 +36,7 @@ def box_loss_named(name: str) -> keras.losses.Loss:
 
 @keras.saving.register_keras_serializable("kdet")
 class MultiTaskLoss(keras.losses.Loss):
-    """Class loss on rows that are not ignored plus box loss on positives, per positive.
+    """Class loss on rows that are not ignored plus box loss on positives.
 
     `y_pred` is [B, A, 4 + K]: a box, then class logits. `y_true` is [B, A, 5]: a box, then the
     class index, -1 for background or -2 to ignore the row. Boxes are in whichever form `box_loss`
@@ -43,7 +44,11 @@ class MultiTaskLoss(keras.losses.Loss):
 
     Args:
         class_loss: Compares one-hot rows, all zero for background, with logits. Default: focal.
+            For a `SoftmaxLoss`, both have one more column at the front, for the background.
         box_loss: A loss object or a key of `BOX_LOSSES`.
+        per: What the sums are divided by: each "positive" or counted "row" of the batch, or each
+            "image_positive", so that every image weighs the same.
+        negatives_per_positive: If set, only this many of the hardest background rows count.
     """
 
     def __init__(
@@ -52,37 +57,64 @@ class MultiTaskLoss(keras.losses.Loss):
         box_loss: keras.losses.Loss | str = "smooth_l1",
         class_weight: float = 1.0,
         box_weight: float = 1.0,
+        per: str = "positive",
+        negatives_per_positive: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        if per not in ("positive", "row", "image_positive"):
+            raise InputError(f"per must be positive, row or image_positive, not {per!r}")
         if isinstance(box_loss, str):
             box_loss = box_loss_named(box_loss)
         self.class_loss = class_loss or FocalLoss()
         self.box_loss: keras.losses.Loss = box_loss
         self.class_weight = class_weight
         self.box_weight = box_weight
+        self.per = per
+        self.negatives_per_positive = negatives_per_positive
 
     @property
-    def compares_boxes(self) -> bool:
-        """Whether the box loss wants `xyxy` boxes rather than deltas."""
-        return isinstance(self.box_loss, OverlapLoss)
+    def has_background(self) -> bool:
+        return isinstance(self.class_loss, SoftmaxLoss)
+
+    def batch_terms(
+        self,
+        labels: Tensor,
+        logits: Tensor,
+        truth: Tensor,
+        deltas: Tensor,
+        anchors: Tensor,
+        weights: Weights = UNIT_WEIGHTS,
+    ) -> dict[str, Tensor]:
+        """The terms as scalars, from true boxes and from deltas against `anchors`."""
+        if isinstance(self.box_loss, OverlapLoss):
+            compared = truth, decode(deltas, anchors, weights)
+        else:
+            compared = encode(truth, anchors, weights), deltas
+        return {name: ops.mean(x) for name, x in self.terms(labels, logits, *compared).items()}
 
     def terms(
         self, labels: Tensor, logits: Tensor, true_boxes: Tensor, boxes: Tensor
     ) -> dict[str, Tensor]:
         """The two weighted terms, [B] each, from the parts of `y_true` and `y_pred`."""
         positive = labels >= 0
-        one_hot = ops.equal(labels[..., None], np.arange(logits.shape[-1], dtype="int32"))
+        columns = np.arange(logits.shape[-1], dtype="int32") - int(self.has_background)
+        one_hot = ops.equal(labels[..., None], columns)
         class_rows = self.class_loss.call(ops.cast(one_hot, logits.dtype), logits)
         # Replace unused boxes before the loss: masking after it would let NaN into gradients.
         true_boxes, boxes = (
-            ops.where(positive[..., None], b, _ANY_BOX) for b in (true_boxes, boxes)
+            ops.where(positive[..., None], b, ANY_BOX) for b in (true_boxes, boxes)
         )
         box_rows = self.box_loss.call(true_boxes, boxes)
 
-        positives = ops.sum(ops.cast(positive, logits.dtype))
-        scale = ops.cast(ops.shape(labels)[0], logits.dtype) / ops.maximum(positives, 1.0)
         counted = labels > int(Unmatched.IGNORED)
+        if self.negatives_per_positive:
+            counted = positive | hard_negatives(class_rows, labels, self.negatives_per_positive)
+        counts = ops.sum(ops.cast(counted if self.per == "row" else positive, logits.dtype), axis=1)
+        if self.per == "image_positive":
+            scale = 1 / ops.maximum(counts, 1.0)
+        else:
+            scale = ops.cast(ops.shape(labels)[0], logits.dtype) / ops.maximum(ops.sum(counts), 1.0)
         class_sum = ops.sum(ops.where(counted, class_rows, 0.0), axis=1)
         box_sum = ops.sum(ops.where(positive, box_rows, 0.0), axis=1)
         return {
@@ -102,6 +134,8 @@ class MultiTaskLoss(keras.losses.Loss):
             "box_loss": keras.saving.serialize_keras_object(self.box_loss),
             "class_weight": self.class_weight,
             "box_weight": self.box_weight,
+            "per": self.per,
+            "negatives_per_positive": self.negatives_per_positive,
         }
 
     @classmethod

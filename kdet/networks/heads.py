@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import keras
 from keras import initializers, layers
 
 from kdet.ops.types import Tensor
@@ -32,3 +33,37 @@ def shared_tower(
     for layer in tower:
         maps = [layer(x) for x in maps]
     return layers.Concatenate(axis=1, name=name)(maps)
+
+
+def proposal_head(channels: int, levels: int, anchors: int, logits: int) -> keras.Model:
+    """Faster R-CNN's RPN, from a list of maps to lists of logits and deltas [B, rows, values]."""
+
+    def conv(filters: int, size: int, name: str, activation: str | None = None) -> layers.Conv2D:
+        start = initializers.RandomNormal(stddev=0.01)
+        return layers.Conv2D(
+            filters,
+            size,
+            padding="same",
+            activation=activation,
+            kernel_initializer=start,
+            name=name,
+        )
+
+    maps = [keras.Input((None, None, channels)) for _ in range(levels)]
+    hidden = list(map(conv(channels, 3, "conv", "relu"), maps))
+    outputs = {
+        name: [
+            layers.Reshape((-1, values))(x) for x in map(conv(anchors * values, 1, name), hidden)
+        ]
+        for name, values in (("object_logits", logits), ("proposal_deltas", 4))
+    }
+    return keras.Model(maps, outputs, name="rpn")
+
+
+def dense_head(inputs: int, width: int, dropout: float) -> keras.Model:
+    """The R-CNNs' fc6 and fc7."""
+    x = features = keras.Input((inputs,))
+    for name in ("fc6", "fc7"):
+        x = layers.Dense(width, "relu", name=name)(x)
+        x = layers.Dropout(dropout)(x) if dropout else x
+    return keras.Model(features, x, name="head")

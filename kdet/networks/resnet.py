@@ -6,6 +6,7 @@ import keras
 from keras import layers
 
 from kdet.networks.conv_norm import ConvNorm
+from kdet.networks.imagenet import standardized
 from kdet.ops.types import Tensor
 
 # name: (blocks in each stage, bottleneck blocks)
@@ -15,29 +16,17 @@ RESNETS = {
     "resnet50": ((3, 4, 6, 3), True),
     "resnet101": ((3, 4, 23, 3), True),
 }
-IMAGENET_MEAN = (123.675, 116.28, 103.53)
-IMAGENET_STD = (58.395, 57.12, 57.375)
 
 
-def resnet(name: str, frozen_norm: bool = False, frozen_stages: int = 0) -> keras.Model:
-    """A backbone with random weights, from RGB in 0 to 255 to {"C2", "C3", "C4", "C5"}.
-
-    `frozen_stages` counts from the stem: 2 freezes the stem and C2. Layers carry PyTorch's names,
-    with "-" in place of ".".
-    """
+def resnet(name: str, frozen_norm: bool = False) -> keras.Model:
+    """Layers carry PyTorch's names, with "-" in place of "."."""
     depths, bottleneck = RESNETS[name]
+    conv = partial(ConvNorm, frozen_norm=frozen_norm)
     images = keras.Input((None, None, 3), name="images")
-    x = layers.Rescaling(
-        scale=[1 / std for std in IMAGENET_STD],
-        offset=[-mean / std for mean, std in zip(IMAGENET_MEAN, IMAGENET_STD, strict=True)],
-    )(images)
-    x = ConvNorm(64, 7, 2, frozen_norm, trainable=frozen_stages < 1, name="conv1")(x)
-    x = layers.ReLU()(x)
+    x = layers.ReLU()(conv(64, 7, 2, name="conv1")(standardized(images)))
+    features = {"C1": x}
     x = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))  # after ReLU, 0 is a safe padding
-
-    features = {}
     for stage, depth in enumerate(depths, start=1):
-        conv = partial(ConvNorm, frozen_norm=frozen_norm, trainable=frozen_stages <= stage)
         for index in range(depth):
             x = _block(x, conv, block_plan(stage, index, bottleneck), f"layer{stage}-{index}")
         features[f"C{stage + 1}"] = x

@@ -1,9 +1,25 @@
-"""Assignment of anchors to truth by overlap."""
+"""Assignment of anchors or proposals to truth by overlap."""
 
+import numpy as np
 from keras import ops
 
-from kdet.ops.boxes import area, intersection
+from kdet.ops.boxes import area, intersection, ratio
+from kdet.ops.indexing import gather
 from kdet.ops.types import Batch, Tensor, Unmatched
+
+
+def overlaps(boxes: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """For `boxes` [A, 4] or [B, A, 4]: the IoU [B, M, A] with each object, 0 in other rows, and
+    the greatest share [B, A] of each box that lies in an ignored region."""
+    boxes = ops.expand_dims(boxes, -3)
+    shared = intersection(batch.boxes[:, :, None, :], boxes)
+    own_area = area(boxes)
+    is_object = (batch.labels >= 0) & ~batch.ignore
+    # An infinite area gives other rows IoU 0 without another pass over the big tensor.
+    object_area = ops.where(is_object & (area(batch.boxes) > 0), area(batch.boxes), float("inf"))
+    iou = shared / (object_area[:, :, None] + own_area - shared)
+    inside = ops.max(shared * ops.cast(batch.ignore, "float32")[:, :, None], axis=1)
+    return iou, ratio(inside, own_area[..., 0, :])
 
 
 def match(anchors: Tensor, batch: Batch, positive_iou: float, background_iou: float) -> Tensor:
@@ -13,19 +29,62 @@ def match(anchors: Tensor, batch: Batch, positive_iou: float, background_iou: fl
     then takes the object that it overlaps most. It is background below `background_iou`, unless
     that share of it lies inside an ignored region.
     """
-    shared = intersection(batch.boxes[:, :, None, :], anchors)  # [B, M, A]
-    anchor_area = area(anchors)
-    is_object = (batch.labels >= 0) & ~batch.ignore
-    # An infinite area gives other rows IoU 0 without another pass over the big tensor.
-    object_area = ops.where(is_object, area(batch.boxes), float("inf"))
-    iou = shared / (object_area[:, :, None] + anchor_area - shared)
-
+    iou, ignored = overlaps(anchors, batch)
     best_for_object = ops.max(iou, axis=2, keepdims=True)
     unreachable = 2.0  # an object that no anchor touches must not claim them all
     forced = ops.any(iou >= ops.where(best_for_object > 0, best_for_object, unreachable), axis=1)
-    best_iou = ops.max(iou, axis=1)
-    inside_ignored = ops.max(shared * ops.cast(batch.ignore, "float32")[:, :, None], axis=1)
+    by_overlap = match_by_overlap(iou, ignored, positive_iou, background_iou)
+    return ops.where(forced, ops.argmax(iou, axis=1), by_overlap)
 
-    background = ops.maximum(best_iou, inside_ignored / anchor_area) < background_iou
+
+def match_by_overlap(
+    iou: Tensor, ignored: Tensor, positive_iou: float, background_iou: float
+) -> Tensor:
+    """`match` by the thresholds alone, from what `overlaps` gives."""
+    best_iou = ops.max(iou, axis=1)
+    background = ops.maximum(best_iou, ignored) < background_iou
     unmatched = ops.where(background, int(Unmatched.BACKGROUND), int(Unmatched.IGNORED))
-    return ops.where(forced | (best_iou >= positive_iou), ops.argmax(iou, axis=1), unmatched)
+    return ops.where(best_iou >= positive_iou, ops.argmax(iou, axis=1), unmatched)
+
+
+def match_in_two_steps(
+    anchors: Tensor, batch: Batch, positive_iou: float, one_to_one: bool = True
+) -> Tensor:
+    """SSD's `match`: each object takes one anchor, best pairs first; others go by `positive_iou`.
+
+    Without `one_to_one`, objects with the same best anchor leave it to the last, as in torchvision.
+    """
+    iou, ignored = overlaps(anchors, batch)
+    objects, count = iou.shape[1:]
+    rows, columns = np.arange(objects, dtype="int32"), np.arange(count, dtype="int32")
+
+    def owners(claims: Tensor) -> Tensor:
+        claimed = ops.equal(claims[:, :, None], columns)
+        return ops.max(ops.where(claimed, rows[:, None], -1), axis=1)
+
+    def wishes(waiting: Tensor, taken: Tensor) -> tuple[Tensor, Tensor]:
+        free = ops.where(taken[:, None, :], 0.0, iou)
+        return ops.argmax(free, axis=2), ops.where(waiting, ops.max(free, axis=2), 0.0)
+
+    def settle(claims: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor]:
+        """A wish is safe once no waiting object overlaps that anchor more."""
+        wish, worth = wishes(waiting, owners(claims) >= 0)
+        rival = ops.argmax(ops.where(waiting[:, :, None], iou, -1.0), axis=1)
+        granted = (worth > 0) & ops.equal(gather(rival, wish), rows)
+        return ops.where(granted, wish, claims), (worth > 0) & ~granted
+
+    reachable = ops.max(iou, axis=2) > 0
+    if one_to_one:
+        start = (ops.zeros_like(batch.labels) - 1, reachable)
+        claims, _ = ops.while_loop(lambda _, waiting: ops.any(waiting), settle, start)
+    else:
+        claims = ops.where(reachable, ops.argmax(iou, axis=2), -1)
+    owner = owners(claims)
+    return ops.where(owner >= 0, owner, match_by_overlap(iou, ignored, positive_iou, positive_iou))
+
+
+def matched_truth(matches: Tensor, batch: Batch, otherwise: Tensor) -> tuple[Tensor, Tensor]:
+    """The class or `Unmatched` value of each of `matches`, and its object's box or `otherwise`."""
+    positive, rows = matches >= 0, ops.maximum(matches, 0)
+    labels = ops.where(positive, gather(batch.labels, rows), matches)
+    return labels, ops.where(positive[..., None], gather(batch.boxes, rows), otherwise)

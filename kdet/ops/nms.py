@@ -7,22 +7,24 @@ from kdet.ops.boxes import pairwise_iou
 from kdet.ops.indexing import gather
 from kdet.ops.types import PADDING, Tensor
 
-TILE = 256
+LEAST_TILE, GREATEST_TILE = 256, 1024
 
 
 def top_candidates(boxes: Tensor, scores: Tensor, count: int) -> dict[str, Tensor]:
-    """The `count` best pairs of box [B, A, 4] and class, by `scores` [B, A, K], best first."""
+    """The `count` best pairs of box [B, A, 4] and class, by `scores` [B, A, K], best first.
+
+    `boxes` may also be [B, A, K, 4], one for each class.
+    """
     anchors, classes = scores.shape[1:]
     # The best pairs all belong to the best anchors, so two small sorts replace one huge one.
     _, rows = ops.top_k(ops.max(scores, axis=-1), min(count, anchors))
     pair_count = rows.shape[1] * classes
     pair_scores = ops.reshape(gather(scores, rows), (-1, pair_count))
     best, pairs = ops.top_k(pair_scores, min(count, pair_count))
-    return {
-        "boxes": gather(boxes, gather(rows, pairs // classes)),
-        "scores": best,
-        "labels": pairs % classes,
-    }
+    rows, labels = gather(rows, pairs // classes), pairs % classes
+    if len(boxes.shape) == 4:
+        boxes, rows = ops.reshape(boxes, (-1, anchors * classes, 4)), rows * classes + labels
+    return {"boxes": gather(boxes, rows), "scores": best, "labels": labels}
 
 
 def suppress(
@@ -35,7 +37,7 @@ def suppress(
     `max_kept` boxes or no valid one left, so the cost follows the boxes needed, not N squared.
     """
     total = boxes.shape[1]
-    tile = min(TILE, total)
+    tile = min(max(max_kept, LEAST_TILE), GREATEST_TILE, total)
     outranks = np.triu(np.ones((tile, tile), bool), k=1)
     in_batch = ops.zeros_like(groups[:, :1], dtype="int32")  # [B, 1], for broadcasting
     ends = ops.max(ops.where(valid, np.arange(1, total + 1, dtype="int32"), 0), axis=1)

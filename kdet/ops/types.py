@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from keras import ops
 
 Tensor: TypeAlias = Any  # whichever tensor class the Keras backend uses
 
 PADDING = -1  # the label of an unused row of truth or detections
 FILL = 114  # the grey of pixels outside the picture
+ANY_BOX = np.array([0, 0, 1, 1], "float32")  # stands in for an unused box where one needs area
 
 
 class Unmatched(IntEnum):
@@ -25,9 +27,10 @@ class Batch(NamedTuple):
     labels: Tensor  # [B, M] int32, PADDING in unused rows
     ignore: Tensor  # [B, M] bool: regions that are neither object nor background
     image_labels: Tensor  # [B] int32: the class of an image that has no boxes, else PADDING
+    proposals: Tensor = None  # [B, P, 4], padded with 0. Augmentation layers never see any
 
     @classmethod
-    def from_xy(cls, x: Tensor, y: Mapping[str, Tensor]) -> "Batch":
+    def from_xy(cls, x: Any, y: Mapping[str, Tensor]) -> "Batch":
         """Convert what a dataset yields."""
         labels = ops.cast(y["labels"], "int32")
         present = labels >= 0
@@ -38,5 +41,17 @@ class Batch(NamedTuple):
         # Padding may hold anything, NaN included, and must not reach a gradient.
         boxes = ops.where(present[..., None], ops.cast(y["boxes"], "float32"), 0.0)
         image_labels = y["image_label"] if "image_label" in y else 0 * labels[:, 0] + PADDING
-        images = ops.cast(x, "float32")
-        return cls(images, boxes, labels, ignore & present, ops.cast(image_labels, "int32"))
+        images, proposals = split_inputs(x)
+        image_labels = ops.cast(image_labels, "int32")
+        return cls(images, boxes, labels, ignore & present, image_labels, proposals)
+
+
+def images_of(x: Any) -> Tensor:
+    """`x` is images, or a dict of "images" and "proposals"."""
+    return x["images"] if isinstance(x, Mapping) else x
+
+
+def split_inputs(x: Any) -> tuple[Tensor, Tensor | None]:
+    """Images and any proposals, as float32."""
+    proposals = ops.cast(x["proposals"], "float32") if isinstance(x, Mapping) else None
+    return ops.cast(images_of(x), "float32"), proposals

@@ -9,9 +9,11 @@ import numpy as np
 
 from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
-from kdet.networks.darknet.backbones import BACKBONES, Backbone
+from kdet.networks.backbones import NETWORKS, freeze_stages
+from kdet.networks.darknet.backbones import BACKBONES, DARKNETS, Backbone, keras_backbone
 from kdet.networks.darknet.graph import layer_name
-from kdet.networks.resnet import IMAGENET_MEAN, IMAGENET_STD, RESNETS, resnet
+from kdet.networks.imagenet import IMAGENET_MEAN, IMAGENET_STD
+from kdet.networks.resnet import RESNETS
 from kdet.reading import StrPath
 from kdet.weights import timm
 from kdet.weights.darknet_binary import WeightsFile
@@ -20,26 +22,39 @@ log = logging.getLogger(__name__)
 
 
 def build_backbone(name: str, weights: StrPath | None = "imagenet") -> keras.Model:
-    """A ResNet from RGB in 0 to 255 to {"C2", "C3", "C4", "C5"}.
+    """A model from RGB in 0 to 255 to the maps "C1" to "C5", of strides 2 to 32.
 
     Args:
         weights: "imagenet", "hf-hub:OWNER/REPOSITORY", the path of a timm safetensors file, or
-            `None` for random weights. With pretrained weights, batch norm, the stem and C2 are
-            frozen, as in the papers.
+            `None` for random weights. With pretrained weights, batch norm and the layers up to C2
+            (in VGG16, C1) are frozen, as in the papers.
     """
-    if name not in RESNETS:
-        raise InputError(f"unknown backbone {name!r}; use {', '.join(RESNETS)}")
-    if weights is None:
-        return resnet(name)
-    if weights == "imagenet":
-        path = timm.download(timm.REPOSITORIES[name])
-    elif str(weights).startswith("hf-hub:"):
-        path = timm.download(str(weights).removeprefix("hf-hub:"))
-    elif not (path := Path(weights)).is_file():
-        raise InputError(f"{path}: no such weights file")
-    backbone = resnet(name, frozen_norm=True, frozen_stages=2)
-    timm.load_resnet(backbone, path)
+    if name not in NETWORKS:
+        raise InputError(f"unknown backbone {name!r}; use {', '.join(NETWORKS)}")
+    if (path := weights_file(name, weights)) is None:
+        if weights is not None:
+            log.warning(
+                "kdet has no pretrained %s to fetch, so this model trains from scratch. To start "
+                "better, use --backbone vgg16 or resnet18",
+                name,
+            )
+        return NETWORKS[name](False)
+    backbone = NETWORKS[name](True)
+    freeze_stages(backbone, 1 if name == "vgg16" else 2)
+    timm.load_backbone(backbone, path)
     return backbone
+
+
+def weights_file(name: str, weights: StrPath | None) -> Path | None:
+    if weights is None or (weights == "imagenet" and name not in timm.REPOSITORIES):
+        return None
+    if weights == "imagenet":
+        return timm.download(timm.REPOSITORIES[name])
+    if str(weights).startswith("hf-hub:"):
+        return timm.download(str(weights).removeprefix("hf-hub:"))
+    if not (path := Path(weights)).is_file():
+        raise InputError(f"{path}: no such weights file")
+    return path
 
 
 class YoloBackbone:
@@ -49,11 +64,11 @@ class YoloBackbone:
         self.source = backbone if isinstance(backbone, keras.Model) else None
         self.name = backbone if isinstance(backbone, str) else backbone.name
         self.file = None
-        if self.name not in BACKBONES:
-            raise InputError(f"unknown backbone {self.name!r}; use {', '.join(BACKBONES)}")
-        if self.source is not None or weights is None:
+        if self.source is not None or (weights is None and self.name in BACKBONES):
             return
-        if self.name in RESNETS:
+        if self.name not in (names := NETWORKS | DARKNETS):
+            raise InputError(f"unknown backbone {self.name!r}; use {', '.join(names)}")
+        if self.name in NETWORKS:
             if re.search(r"\.(weights|conv\.\d+)$", str(weights)):
                 raise InputError(
                     f"{weights}: the backbone is {self.name}; a Darknet file needs "
@@ -71,6 +86,8 @@ class YoloBackbone:
             self.file = Path(weights)
 
     def sections(self) -> Backbone:
+        if self.name not in BACKBONES:
+            return keras_backbone(self.source)
         sections, taps = BACKBONES[self.name]()
         for name, layer in self._source_layers().items():
             for index, section in enumerate(sections):
@@ -93,6 +110,9 @@ class YoloBackbone:
             last = stored.arrays[-1].section
             log.info("Loaded layers 0 to %d from %s; output layers are new", last, self.file)
         if self.source is None:
+            return
+        if self.name not in BACKBONES:
+            model.network.get_layer(self.name).set_weights(self.source.get_weights())
             return
         given = self._source_layers()
         for index, section in enumerate(BACKBONES[self.name]()[0]):

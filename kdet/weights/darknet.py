@@ -70,6 +70,8 @@ def write_darknet(model: Detector, folder: Path) -> None:
     """Write model.cfg, model.weights, model.names and, for a class tree, model.tree."""
     if not isinstance(model, Yolo):
         raise InputError(f"{model.name} is not a YOLO model, so Darknet cannot run it")
+    if backbone := model.sections[0].get("backbone") and model.sections[0]["name"]:
+        raise InputError(f"Darknet cannot run the backbone {backbone}")
     texts = {"names": "".join(" ".join(name.splitlines()) + "\n" for name in model.class_names)}
     if model.parents:
         texts["tree"] = tree_text(WordTree(model.class_names, list(model.parents)))

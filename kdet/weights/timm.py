@@ -1,6 +1,5 @@
 """ImageNet weights from timm's safetensors files."""
 
-import re
 from pathlib import Path
 
 import huggingface_hub
@@ -9,13 +8,15 @@ import safetensors
 import safetensors.numpy
 
 from kdet.errors import InputError
-from kdet.networks.conv_norm import ConvNorm
+from kdet.weights.tensors import Tensors
 
 REPOSITORIES = {
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet34": "timm/resnet34.a1_in1k",
     "resnet50": "timm/resnet50.a1_in1k",
     "resnet101": "timm/resnet101.a1_in1k",
+    "mobilenetv3": "timm/mobilenetv3_large_100.ra_in1k",
+    "vgg16": "timm/vgg16.tv_in1k",
 }
 FILE_NAME = "model.safetensors"
 
@@ -36,35 +37,33 @@ def download(repository: str) -> Path:
         ) from error
 
 
-def load_resnet(backbone: keras.Model, path: Path) -> None:
-    """Copy a timm or torchvision ResNet into `backbone`. Every tensor but the head must fit."""
+def load_backbone(backbone: keras.Model, path: Path) -> None:
+    """Every tensor but the classifier's must fit."""
+    tensors = _read(path, backbone.name)
+    tensors.load_backbone(backbone)
+    tensors.finish(unused=r"^(fc|head|pre_logits|conv_head|classifier)\.")
+
+
+def load_vgg_dense(network: keras.Model, path: Path) -> None:
+    """Start an R-CNN's head, or SSD's conv6 and conv7, from VGG16's fc6 and fc7 if they fit."""
+    layers = {layer.name: layer for layer in network.layers}
+    if "head" in layers:
+        first, second, step = (*map(layers["head"].get_layer, ("fc6", "fc7")), 1)
+        fits = tuple(first.kernel.shape) == (7 * 7 * 512, 4096)
+    else:  # SSD keeps every fourth unit, and every third position
+        first, second, step = layers.get("conv6"), layers.get("conv7"), 4
+        fits = first is not None and first.filters == 1024
+    if not fits or "pre_logits.fc1.weight" not in (tensors := _read(path, "vgg16")).left:
+        return
+    fc6 = tensors.take("pre_logits.fc1.weight", (7, 7, 512, 4096))[..., ::step]
+    fc7 = tensors.take("pre_logits.fc2.weight", (1, 1, 4096, 4096))[..., ::step, ::step]
+    for n, layer, kernel in ((1, first, fc6 if step == 1 else fc6[::3, ::3]), (2, second, fc7)):
+        bias = tensors.take(f"pre_logits.fc{n}.bias", (4096,))[::step]
+        layer.set_weights([kernel.reshape(layer.kernel.shape), bias])
+
+
+def _read(path: Path, name: str) -> Tensors:
     try:
-        tensors = safetensors.numpy.load_file(path)
+        return Tensors(safetensors.numpy.load_file(path), f"{path}: not weights for {name}")
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"{path}: not a readable safetensors file: {error}") from error
-    misfit = f"{path}: not weights for {backbone.name}"
-
-    for layer in backbone.layers:
-        if not isinstance(layer, ConvNorm):
-            continue
-        conv = layer.name.replace("-", ".")
-        norm = conv.replace("conv", "bn").replace("downsample.0", "downsample.1")
-        variables = {
-            f"{conv}.weight": layer.kernel,
-            f"{norm}.weight": layer.gamma,
-            f"{norm}.bias": layer.beta,
-            f"{norm}.running_mean": layer.moving_mean,
-            f"{norm}.running_var": layer.moving_variance,
-        }
-        for key, variable in variables.items():
-            if key not in tensors:
-                raise InputError(f"{misfit}: {key} is missing")
-            stored = tensors.pop(key)
-            value = stored.transpose(2, 3, 1, 0) if stored.ndim == 4 else stored
-            if value.shape != tuple(variable.shape):
-                raise InputError(f"{misfit}: {key} has shape {stored.shape}")
-            variable.assign(value.astype("float32"))
-
-    for key in sorted(tensors):
-        if not re.search(r"^fc\.|num_batches_tracked$", key):
-            raise InputError(f"{misfit}: there is no place for {key}")

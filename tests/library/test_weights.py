@@ -5,7 +5,8 @@ import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import kdet
-from kdet.networks.resnet import IMAGENET_MEAN, IMAGENET_STD, RESNETS
+from kdet.networks.imagenet import IMAGENET_MEAN, IMAGENET_STD
+from kdet.networks.resnet import RESNETS
 from tests.support import as_numpy, reference, require_imagenet
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (2, 64, 96, 3)).astype("float32")

@@ -13,9 +13,18 @@ from kdet.detectors.multi_scale import scaled_size
 from kdet.errors import InputError
 from kdet.losses.iou import OverlapLoss
 from kdet.losses.multitask import box_loss_named
+from kdet.networks.backbones import freeze_stages
 from kdet.networks.darknet.graph import darknet_graph, layer_name
-from kdet.networks.darknet.sections import HEADS, Section, SectionError, head_channels, trace_shapes
-from kdet.ops.boxes import area, intersection, ratio
+from kdet.networks.darknet.sections import (
+    FEATURES,
+    HEADS,
+    Section,
+    SectionError,
+    head_channels,
+    trace_shapes,
+)
+from kdet.ops.boxes import area
+from kdet.ops.matching import overlaps
 from kdet.ops.types import Batch, Tensor
 
 OWN_BOX_LOSS = "yolo"
@@ -44,9 +53,7 @@ class Yolo(Detector):
         **kwargs: Any,
     ) -> None:
         sections = _sized_for(len(class_names), sections)
-        height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
-        size = (height, width)
-        self._check_size(*size)
+        size = self._checked_size(image_size)
         for height, width in (size, *(scaled_size(size, n) for n in kwargs.get("multi_scale", ()))):
             try:
                 list(trace_shapes(sections, (height, width)))
@@ -79,6 +86,23 @@ class Yolo(Detector):
 
     def set_sections(self, sections: Sequence[Section]) -> None:
         self._sections = json.dumps(sections)
+
+    def freeze_stages(self, stages: int) -> None:
+        sections = self.sections
+        if sections[0]["type"] == FEATURES:
+            backbone = self.network.get_layer(sections[0]["name"])
+            freeze_stages(backbone, stages)
+            sections[0]["backbone"] = backbone.to_json()
+        elif stages > 4:
+            raise InputError("Darknet layers do not mark where the backbone ends; freeze at most 4")
+        else:
+            frozen, least_height = stages > 0, self.image_size[0] / 2**stages
+            for index, (_, shape) in enumerate(trace_shapes(sections, self.image_size)):
+                frozen = frozen and shape[0] >= least_height
+                if (section := sections[index])["type"] == "convolutional":
+                    section["trainable"] = not frozen
+                    self.network.get_layer(layer_name(index, section)).trainable = not frozen
+        self.set_sections(sections)
 
     def heads(self) -> dict[int, Section]:
         return {n: section for n, section in enumerate(self.sections) if section["type"] in HEADS}
@@ -147,13 +171,8 @@ def excused(batch: Batch, boxes: Tensor, iou_threshold: Tensor) -> Tensor:
 
     They overlap an object by more than `iou_threshold`, or lie mostly in an ignored region.
     """
-    boxes = ops.stop_gradient(boxes)
-    shared = intersection(batch.boxes[:, :, None, :], boxes[:, None, :, :])  # [B, M, A]
-    own_area = area(boxes)
-    object_area = ops.where(objects_of(batch)[0], area(batch.boxes), float("inf"))
-    iou = ops.max(ratio(shared, object_area[:, :, None] + own_area[:, None, :] - shared), axis=1)
-    inside = ops.max(shared * ops.cast(batch.ignore, "float32")[:, :, None], axis=1)
-    return (iou > iou_threshold) | (inside > 0.5 * own_area)
+    iou, ignored = overlaps(ops.stop_gradient(boxes), batch)
+    return (ops.max(iou, axis=1) > iou_threshold) | (ignored > 0.5)
 
 
 def occupied(rows: Tensor, used: Tensor, count: int) -> Tensor:

@@ -6,8 +6,9 @@ from functools import partial
 import keras
 
 from kdet.errors import InputError
+from kdet.networks.backbones import features_of
 from kdet.networks.darknet.graph import darknet_graph
-from kdet.networks.darknet.sections import Sections
+from kdet.networks.darknet.sections import FEATURES, Sections
 from kdet.networks.resnet import RESNETS, block_plan
 
 Backbone = tuple[Sections, dict[int, int]]
@@ -88,6 +89,16 @@ def _resnet(name: str) -> Backbone:
             last = net.shortcut(last, "relu")
         taps[2 ** (stage + 1)] = last
     return net, taps
+
+
+def keras_backbone(backbone: keras.Model) -> Backbone:
+    """Any other backbone, which Darknet cannot run."""
+    maps = features_of(backbone, keras.Input((None, None, 3)), ("C3", "C4", "C5"))
+    net = Sections(
+        {"type": FEATURES, "level": n, "channels": maps[f"C{n}"].shape[-1]} for n in (3, 4, 5)
+    )
+    net[0] |= {"name": backbone.name, "backbone": backbone.to_json()}
+    return net, {8: 0, 16: 1, 32: 2}
 
 
 DARKNETS: dict[str, Callable[[], Backbone]] = {

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import keras
 from keras import layers, ops
 
 from kdet.networks.conv_norm import EPSILON, ConvNorm
 from kdet.networks.darknet.layers import LocallyConnected, Reorg
-from kdet.networks.darknet.sections import Section
+from kdet.networks.darknet.sections import FEATURES, Section
 from kdet.ops.types import Tensor
 
 
@@ -20,6 +21,10 @@ def darknet_graph(images: Tensor, sections: Sequence[Section]) -> list[Tensor]:
     x = layers.Rescaling(1 / 255)(images)
     outputs: list[Tensor] = []
     for index, section in enumerate(sections):
+        if "backbone" in section:
+            features = keras.models.model_from_json(section["backbone"])(images)
+        if section["type"] == FEATURES:
+            x = features[f"C{section['level']}"]
         x = _apply(section, x, outputs, layer_name(index, section))
         match section.get("activation", "linear"):
             case "leaky":

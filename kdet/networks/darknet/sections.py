@@ -3,6 +3,9 @@
 A section is a dict with a "type" and every key that `DEFAULTS` lists for it. References to other
 layers are absolute. Convolutions may also have "name", "frozen_norm", "trainable" and "gain" (the
 initial gamma), which only kdet knows.
+
+So is the type "features": the map of one "level" of a Keras backbone, with its "channels". The
+first such section has that model's "name", and its JSON as "backbone".
 """
 
 import math
@@ -14,6 +17,7 @@ Shape = tuple[int, ...]  # height, width and channels, or only the length of a v
 
 ACTIVATIONS = ("linear", "leaky", "relu", "logistic", "tanh", "elu", "swish", "mish")
 HEADS = ("detection", "region", "yolo")
+FEATURES = "features"
 _SCALES = {"coord_scale": 1.0, "object_scale": 1.0, "noobject_scale": 1.0, "class_scale": 1.0}
 _KERNEL = {"filters": 1, "size": 1, "stride": 1, "activation": "logistic"}
 
@@ -89,7 +93,10 @@ def trace_shapes(sections: Sequence[Section], size: Sequence[int]) -> Iterator[t
     for index, section in enumerate(sections):
         before = outputs[-1] if outputs else (*size, 3)
         try:
-            after = _output_shape(section, before, outputs)
+            if section["type"] == FEATURES:
+                after = (*(-(-side >> section["level"]) for side in size), section["channels"])
+            else:
+                after = _output_shape(section, before, outputs)
             if min(after) < 1:
                 raise ValueError(f"nothing is left of its {_text(before)} input")
         except ValueError as error:

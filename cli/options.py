@@ -1,0 +1,9 @@
+"""Option types that several commands share."""
+
+
+def image_size(text: str) -> int | tuple[int, int]:
+    height, cross, width = text.lower().partition("x")
+    try:
+        return (int(height), int(width)) if cross else int(height)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither N nor HEIGHTxWIDTH") from None

@@ -1,0 +1,1 @@
+"""The R-CNN family: detectors that classify and refine proposed regions."""

@@ -1,0 +1,84 @@
+"""Proposals for R-CNN and Fast R-CNN (Uijlings et al., 2013), found in parallel and cached."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from kdet.cache import cache_folder, replacing
+from kdet.detectors.base import Detector
+from kdet.errors import InputError
+from kdet.evaluation.types import box_areas
+from kdet.factory import load_model
+from kdet.pipelines.images import naming_bad_images
+from kdet.pipelines.sources import Source, expand, pixels_of
+from kdet.reading import StrPath
+
+CACHE = "proposals-1"
+MIN_SIDE = 0.02  # of the longer side of the picture
+
+
+def propose(model: Detector | StrPath, images: Source | Iterable[Source]) -> np.ndarray:
+    """The model's proposals for each picture, in its upright pixels: [B, P, 4], padded with 0."""
+    detector = load_model(model)
+    if not detector.needs_proposals:
+        raise InputError(f"{detector.name} takes no proposals")
+    return padded(list(search(detector, expand(images))), detector.max_proposals)
+
+
+def padded(proposals: Sequence[np.ndarray], count: int) -> np.ndarray:
+    return np.stack([np.pad(boxes, ((0, count - len(boxes)), (0, 0))) for boxes in proposals])
+
+
+def search(model: Detector, sources: Sequence[Path | np.ndarray]) -> Iterator[np.ndarray]:
+    """At most `model.max_proposals` boxes for each picture."""
+    pool = ThreadPoolExecutor(os.cpu_count())  # OpenCV works outside the interpreter's lock
+    try:
+        with naming_bad_images(source for source in sources if isinstance(source, Path)):
+            for boxes in pool.map(partial(_cached, side=model.search_size), sources):
+                yield boxes[: model.max_proposals]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _cached(source: Path | np.ndarray, side: int) -> np.ndarray:
+    content = source.read_bytes() if isinstance(source, Path) else source.tobytes()
+    settings = f"{side} {getattr(source, 'shape', '')}"
+    key = hashlib.sha256(settings.encode() + content).hexdigest()
+    file = cache_folder(CACHE) / key[:2] / f"{key[2:]}.npy"
+    with suppress(OSError, ValueError, EOFError):
+        return np.load(file)
+    boxes = _selective_search(np.asarray(pixels_of(source)), side)
+    with suppress(OSError), replacing(file) as place:  # a read-only home costs only time
+        np.save(place, boxes)
+    return boxes
+
+
+def _selective_search(pixels: np.ndarray, side: int) -> np.ndarray:
+    import cv2  # slow to import, and no other model needs it
+
+    if not hasattr(cv2, "ximgproc"):
+        raise InputError(
+            "another OpenCV package has replaced the one with selective search. Run "
+            "`pip install --force-reinstall --no-deps 'opencv-contrib-python-headless<5'`"
+        )
+    size = np.array(pixels.shape[1::-1])
+    seen = np.maximum(np.round(size * side / size.max()), 16).astype(int)
+    picture = Image.fromarray(pixels).resize(seen.tolist(), Image.Resampling.BILINEAR)
+    finder = cv2.ximgproc.segmentation.createSelectiveSearchSegmentation()
+    finder.setBaseImage(np.ascontiguousarray(np.asarray(picture)[..., ::-1]))
+    finder.switchToSelectiveSearchFast(side // 10, side // 10)  # k starts at 50 for 500 px
+    found = np.unique(finder.process(), axis=0)
+    found = found[(found[:, 2:] >= np.minimum(MIN_SIDE * side, seen)).all(axis=1)]
+    boxes = np.hstack([found[:, :2], found[:, :2] + found[:, 2:]]) * np.tile(size / seen, 2)
+    # The paper orders regions by their rank in the hierarchy times a random number. OpenCV's
+    # generator cannot be seeded, so this does the same with the rank by area.
+    boxes = boxes[np.argsort(-box_areas(boxes), kind="stable")]
+    order = np.arange(len(boxes)) * np.random.default_rng(0).random(len(boxes))
+    return boxes[np.argsort(order, kind="stable")].astype("float32")
