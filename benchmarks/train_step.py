@@ -1,8 +1,8 @@
-"""Time a RetinaNet training step in kdet and in torchvision, on whatever device is present.
+"""Time a training step in kdet and in torchvision, on whatever device is present.
 
 Both do the same work: 80 classes, 8 boxes in each image, random pixels and weights, SGD with
-momentum, and frozen batch norm, stem and C2. Only kdet augments, pads its boxes to 100 and copies
-each batch to the device. Every setting runs in a process of its own.
+momentum, frozen batch norm and the same frozen stages. Only kdet augments, pads its boxes to 100
+and copies each batch to the device. Every setting runs in a process of its own.
 """
 
 import argparse
@@ -21,6 +21,12 @@ import numpy as np
 
 CLASSES, BOXES, PADDED_BOXES, BLOCKS = 80, 8, 100, 3
 RATE = 1e-6  # keeps a random network with frozen batch norm finite
+# The backbone, batch and image size of each model on a GPU.
+WORK = {
+    "retinanet": ("resnet50", 16, 640),
+    "faster-rcnn-fpn": ("resnet50", 16, 640),
+    "ssd300": ("vgg16", 32, 300),
+}
 
 Timing = tuple[str, list[float], float]  # setting, seconds of each block (warm-up first), loss
 
@@ -41,10 +47,15 @@ def time_kdet(args: argparse.Namespace) -> Timing:
     import keras
 
     import kdet
-    from kdet.networks.resnet import resnet
+    from kdet.networks.backbones import NETWORKS
 
-    backbone = resnet(args.backbone, frozen_norm=True, frozen_stages=2)
-    model = kdet.RetinaNet([str(n) for n in range(CLASSES)], backbone, image_size=args.size)
+    model = kdet.build(
+        args.model,
+        [str(n) for n in range(CLASSES)],
+        backbone=NETWORKS[args.backbone](True),
+        image_size=args.size,
+        freeze=1 if args.model == "ssd300" else 2,
+    )
     model.compile(keras.optimizers.SGD(RATE, momentum=0.9))
     x, boxes, labels = random_batch(args.batch, args.size)
     padding = [(0, 0), (0, PADDED_BOXES - BOXES)]
@@ -75,31 +86,45 @@ def time_kdet(args: argparse.Namespace) -> Timing:
     return setting, np.diff(marks).tolist(), history.history["loss"][-1]
 
 
-def time_torchvision(args: argparse.Namespace, bfloat16: bool, compiled: bool) -> Timing:
-    import torch
-    import torchvision
+def torchvision_model(args: argparse.Namespace) -> tuple[Any, list[Any]]:
+    """The model, and its parts that have static shapes."""
+    from torchvision.models import detection
     from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
     from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
+    if args.model == "ssd300":
+        model = detection.ssd300_vgg16(weights_backbone=None, num_classes=CLASSES + 1)
+        model.backbone.features[:10].requires_grad_(False)
+        return model, [model.backbone, model.head]
+    pyramid = partial(
+        resnet_fpn_backbone, backbone_name=args.backbone, weights=None, trainable_layers=3
+    )
+    if args.model == "faster-rcnn-fpn":
+        model = detection.FasterRCNN(
+            pyramid(), CLASSES + 1, args.size, args.size, rpn_post_nms_top_n_train=1000
+        )
+        return model, [model.backbone, model.rpn.head, model.roi_heads.box_head]
+    c5 = 512 if args.backbone in ("resnet18", "resnet34") else 2048
+    backbone = pyramid(returned_layers=[2, 3, 4], extra_blocks=LastLevelP6P7(c5, 256))
+    model = detection.RetinaNet(backbone, CLASSES, args.size, args.size)
+    return model, [model.backbone, model.head]
+
+
+def time_torchvision(args: argparse.Namespace, bfloat16: bool, compiled: bool) -> Timing:
+    import torch
+    import torchvision
+
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
-    c5 = 512 if args.backbone in ("resnet18", "resnet34") else 2048
-    backbone = resnet_fpn_backbone(
-        backbone_name=args.backbone,
-        weights=None,
-        trainable_layers=3,
-        returned_layers=[2, 3, 4],
-        extra_blocks=LastLevelP6P7(c5, 256),
-    )
-    model = torchvision.models.detection.RetinaNet(backbone, CLASSES, args.size, args.size)
+    model, static_parts = torchvision_model(args)
     model = model.to(device, memory_format=torch.channels_last).train()
-    if compiled:
-        for part in (model.backbone, model.head):
-            part.compile()
+    for part in static_parts if compiled else ():
+        part.compile()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.SGD(weights, RATE, momentum=0.9, fused=True)
     x, boxes, labels = (torch.tensor(a, device=device) for a in random_batch(args.batch, args.size))
     images = list(x.permute(0, 3, 1, 2) / 255)
+    labels += args.model != "retinanet"  # 0 is the background
     targets = [{"boxes": b, "labels": k} for b, k in zip(boxes, labels, strict=True)]
 
     seconds = []
@@ -128,17 +153,26 @@ SETTINGS: dict[str, Callable[[argparse.Namespace], Timing]] = {
 def main() -> None:
     gpu = shutil.which("nvidia-smi") is not None
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backbone", default="resnet50" if gpu else "resnet18")
-    parser.add_argument("--batch", type=int, default=16 if gpu else 4)
-    parser.add_argument("--size", type=int, default=640 if gpu else 256)
+    parser.add_argument("--model", choices=WORK, default="retinanet")
+    parser.add_argument("--backbone", help="a ResNet; SSD has only VGG16")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--size", type=int)
     parser.add_argument("--steps", type=int, default=30 if gpu else 8, help="in each timed block")
     parser.add_argument("--only", choices=SETTINGS, help="run one setting here and print JSON")
     args = parser.parse_args()
+    backbone, batch, size = WORK[args.model]
+    if not gpu:
+        backbone, batch, size = (backbone, 2, size) if backbone == "vgg16" else ("resnet18", 4, 256)
+    args.backbone, args.batch, args.size = (
+        args.backbone or backbone,
+        args.batch or batch,
+        args.size or size,
+    )
     if args.only:
         print(json.dumps(SETTINGS[args.only](args)))
         return
 
-    print(f"RetinaNet {args.backbone}, batch {args.batch}, {args.size} px: images/s (range)")
+    print(f"{args.model} {args.backbone}, batch {args.batch}, {args.size} px: images/s (range)")
     medians = {}
     for name in SETTINGS:
         command = [sys.executable, *sys.argv, "--only", name]

@@ -14,6 +14,7 @@ class Progress(keras.callbacks.Callback):
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self.total = self.params["epochs"] * self.params["steps"]
         self.done = 0
+        self.pace = 0.0
         self.bar = tqdm(
             total=self.total,
             disable=None,
@@ -24,11 +25,15 @@ class Progress(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self.epoch = epoch
+        if epoch == 1:  # the first validation includes compilation
+            self.started = time.monotonic(), self.done
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any]) -> None:
         if not self.done:
-            self.started = time.monotonic()  # after the first step, which includes compilation
+            self.started = time.monotonic(), 1  # and so does the first step
         self.done = self.epoch * self.params["steps"] + batch + 1
+        since, steps = self.started
+        self.pace = (time.monotonic() - since) / max(self.done - steps, 1)
         if not self.bar.disable:
             self.bar.set_description_str(self._line(logs), refresh=False)
             self.bar.update(self.done - self.bar.n)
@@ -42,7 +47,6 @@ class Progress(keras.callbacks.Callback):
     def _line(self, logs: dict[str, Any]) -> str:
         names = (*self.model.loss_names, "val_AP", "val_AP50")
         figures = "  ".join(f"{name} {float(logs[name]):.3f}" for name in names if name in logs)
-        pace = (time.monotonic() - self.started) / max(self.done - 1, 1)
-        left = tqdm.format_interval(pace * (self.total - self.done))
+        left = tqdm.format_interval(self.pace * (self.total - self.done))
         epochs = str(self.params["epochs"])
         return f"epoch {self.epoch + 1:{len(epochs)}}/{epochs}  {figures}  {left} left"

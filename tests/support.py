@@ -77,6 +77,19 @@ def gradient(function, point):
     return tape.gradient(value, point).numpy()
 
 
+def tiny_backbone():
+    """Five convolutions with random weights, which keep a test quick."""
+    import keras
+
+    from kdet.networks.conv_norm import ConvNorm
+
+    images = keras.Input((None, None, 3))
+    x, features = keras.layers.Rescaling(1 / 255)(images), {}
+    for level, width in enumerate((8, 16, 32, 32, 64), start=1):
+        x = features[f"C{level}"] = keras.layers.ReLU()(ConvNorm(width, 3, 2)(x))
+    return keras.Model(images, features, name="tiny")
+
+
 def require_imagenet(backbone):
     from kdet import InputError
     from kdet.weights.timm import REPOSITORIES, download

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from kdet.anchor_fit import coverage
 from kdet.detectors.anchor_based import AnchorDetector
@@ -16,6 +17,7 @@ from kdet.networks.fpn import coarse_levels, feature_pyramid
 from kdet.networks.heads import shared_tower
 from kdet.ops.anchors import anchor_shapes, pyramid_anchors
 from kdet.ops.matching import match
+from kdet.ops.nms import top_candidates
 from kdet.ops.types import Batch, Tensor
 
 STRIDES = (8, 16, 32, 64, 128)
@@ -37,7 +39,8 @@ class RetinaNet(AnchorDetector):
         anchor_size: Side of the smallest anchor on P3. It doubles with each level.
         anchor_scales: Multiples of that side.
         anchor_ratios: Height over width.
-        torchvision: Build P6 on P5, not C5, and place the anchors as torchvision does.
+        torchvision: Do as it does: build P6 on P5, not C5, place the anchors its way, and take at
+            most 1,000 candidates from a level.
         **kwargs: See `Detector`.
     """
 
@@ -79,6 +82,18 @@ class RetinaNet(AnchorDetector):
     def anchors(self, image_size: tuple[int, int]) -> np.ndarray:
         sizes = self.anchor_sizes()
         return np.concatenate(pyramid_anchors(image_size, STRIDES, sizes, self.torchvision))
+
+    def candidates(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        boxes, scores = super().candidates(inputs)
+        if not self.torchvision:
+            return boxes, scores
+        grids = pyramid_anchors(tuple(inputs.shape[1:3]), STRIDES, self.anchor_sizes(), True)
+        ends = np.cumsum([0, *map(len, grids)]).tolist()
+        levels = []
+        for rows in itertools.starmap(slice, itertools.pairwise(ends)):
+            least = top_candidates(boxes[:, rows], scores[:, rows], 1000)["scores"][:, -1:, None]
+            levels.append(ops.where(scores[:, rows] >= least, scores[:, rows], 0.0))
+        return boxes, ops.concatenate(levels, axis=1)
 
     def anchor_sizes(self) -> np.ndarray:
         return self._pyramid_of(self.anchor_size, self.anchor_ratios)

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from kdet.anchor_fit import coverage
 from kdet.augment.recipes import augmentation_layers
@@ -41,7 +42,8 @@ class SSD(AnchorDetector):
         scales: Of the default boxes: "coco" or "voc" for the released tables, "formula" for the
             paper's 0.2 to 0.9, or one more share of the image size than there are maps.
         width: Of the extra layers, against the paper's.
-        torchvision: Cap the default boxes at the image's size, and match as torchvision does.
+        torchvision: Do as it does: cap the default boxes at the image's size, match its way, and
+            take at most 400 candidates of a class.
         **kwargs: See `Detector`.
     """
 
@@ -106,6 +108,13 @@ class SSD(AnchorDetector):
             )
             grids.append(boxes_around(xs, ys, shares.astype("float32")))
         return np.concatenate(grids) * np.array(image_size[::-1] * 2, "float32")
+
+    def candidates(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        boxes, scores = super().candidates(inputs)
+        if self.torchvision:
+            best, _ = ops.top_k(ops.swapaxes(scores, 1, 2), min(400, scores.shape[1]))
+            scores = ops.where(scores >= best[:, None, :, -1], scores, 0.0)
+        return boxes, scores
 
     def _shares(self, scales: Sequence[float]) -> list[np.ndarray]:
         """Each map's box widths and heights, as shares of the image's."""

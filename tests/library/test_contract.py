@@ -10,7 +10,7 @@ from PIL import Image
 
 import kdet
 from kdet.detectors.catalog import MODELS
-from tests.support import iou, python
+from tests.support import iou, python, random_boxes, tiny_backbone
 
 CLASS_NAMES = ["red", "grün", "blue one"]
 SIZE = (64, 96)
@@ -22,22 +22,26 @@ X = np.random.default_rng(0).integers(0, 60, (2, *SIZE, 3), dtype="uint8")
 for image, row in np.argwhere(Y["labels"] >= 0):
     x1, y1, x2, y2 = Y["boxes"][image, row].astype(int)
     X[image, y1:y2, x1:x2, Y["labels"][image, row]] = 255
+# For the models that take them: each object's own box, then others anywhere.
+PROPOSALS = np.concatenate(
+    [Y["boxes"], random_boxes(np.random.default_rng(1), 2, 40, extent=64.0)], 1
+)
 
 RELOAD_SCRIPT = """
 import json, sys
 import kdet
 import keras, numpy as np
 model = keras.saving.load_model(sys.argv[1])
-found = model.predict_on_batch(np.load(sys.argv[2]))
+found = model.predict_on_batch(np.load(sys.argv[2], allow_pickle=True).item()["x"])
 result = {key: value.tolist() for key, value in found.items()}
 print(json.dumps({**result, "names": model.class_names, "steps": int(model.optimizer.iterations)}))
 """
 SERVE_SCRIPT = """
 import json, sys
-import tensorflow as tf
+import numpy as np, tensorflow as tf
 model = tf.saved_model.load(sys.argv[1])
-images = tf.constant([open(path, "rb").read() for path in sys.argv[2:]])
-found = model.signatures["serving_default"](image_bytes=images)
+images = tf.constant([open(path, "rb").read() for path in sys.argv[3:]])
+found = model.signatures["serving_default"](image_bytes=images, **np.load(sys.argv[2]))
 result = {key: value.numpy().tolist() for key, value in found.items()}
 print(json.dumps(result, default=bytes.decode))
 assert "kdet" not in sys.modules
@@ -52,21 +56,23 @@ def name(request):
     return request.param
 
 
-def fresh(name, **options):
+def quick(name, preset_backbone=False, **options):
     keras.utils.set_random_seed(0)
-    return kdet.build(name, CLASS_NAMES, "small", weights=None, image_size=SIZE, **options)
+    backbone = None if preset_backbone else tiny_backbone()
+    if "rcnn" in name:
+        options = {"max_proposals": 48, **options}
+    return kdet.build(name, CLASS_NAMES, "small", backbone, None, SIZE, **options)
 
 
-def quick(name, **options):
-    """On the lightest backbone that the model takes."""
-    return fresh(name, backbone="darknet-tiny" if "yolo" in name else None, **options)
+def x_for(model, proposals=PROPOSALS):
+    return {"images": X, "proposals": proposals} if model.needs_proposals else X
 
 
 @pytest.fixture(scope="module")
 def overfitted(name):
     model = quick(name, augmentation=[], multi_scale=False)
-    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-3, 120)))
-    model.fit(X, Y, epochs=120, verbose=0)
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(3e-3, 120)))
+    model.fit(x_for(model), Y, epochs=120, verbose=0)
     return model
 
 
@@ -84,21 +90,24 @@ def assert_same_detections(found, expected):
 
 
 def test_a_step_and_prediction_compile_under_xla(name):
-    model = fresh(name, precision="float32", score_threshold=0.0)
+    one_for_each_backbone = name in ("retinanet", "ssd300", "yolov3-tiny")
+    model = quick(name, one_for_each_backbone, precision="float32", score_threshold=0.0)
     model.compile(keras.optimizers.SGD(0.01), jit_compile=True)
     assert model.jit_compile
     before = [weight.numpy() for weight in model.trainable_weights]
-    assert np.isfinite(model.fit(X, Y, verbose=0).history["loss"][0])
+    assert np.isfinite(model.fit(x_for(model), Y, verbose=0).history["loss"][0])
     after = [weight.numpy() for weight in model.trainable_weights]
     assert all(np.isfinite(weight).all() for weight in after)
     assert np.mean([(old != new).any() for old, new in zip(before, after, strict=True)]) > 0.9
-    assert model.predict_on_batch(X)["count"].min() > 0
+    assert model.predict_on_batch(x_for(model))["count"].min() > 0
 
 
 def test_images_without_objects_give_a_finite_loss_above_zero(name):
     model = quick(name)
     model.compile("sgd")
-    loss = model.train_on_batch(X, {**Y, "labels": np.full((2, 2), -1)}, return_dict=True)["loss"]
+    loss = model.train_on_batch(
+        x_for(model), {**Y, "labels": np.full((2, 2), -1)}, return_dict=True
+    )["loss"]
     assert 0 < loss < np.inf
     assert all(np.isfinite(weight.numpy()).all() for weight in model.weights)
 
@@ -111,12 +120,14 @@ def test_padding_does_not_change_the_loss(name):
         "boxes": np.concatenate([junk, Y["boxes"], junk], axis=1),
         "labels": np.pad(Y["labels"], [(0, 0), (3, 3)], constant_values=-1),
     }
-    expected = model.evaluate(X, Y, verbose=0, return_dict=True)
-    assert model.evaluate(X, padded, verbose=0, return_dict=True) == pytest.approx(expected)
+    expected = model.evaluate(x_for(model), Y, verbose=0, return_dict=True)
+    assert model.evaluate(x_for(model), padded, verbose=0, return_dict=True) == pytest.approx(
+        expected
+    )
 
 
 def test_overfitting_one_batch_brings_its_boxes_back(overfitted):
-    found = overfitted.predict(X, verbose=0)
+    found = overfitted.predict(x_for(overfitted), verbose=0)
     assert [sorted(found["labels"][0, :2]), found["labels"][1, 0]] == [[0, 1], 2]
     for image, row in np.argwhere(Y["labels"] >= 0):
         best = found["labels"][image].tolist().index(Y["labels"][image, row])
@@ -126,9 +137,9 @@ def test_overfitting_one_batch_brings_its_boxes_back(overfitted):
 
 def test_reloading_in_a_fresh_process(overfitted, tmp_path):
     overfitted.save(tmp_path / "model.keras")
-    np.save(tmp_path / "x.npy", X)
+    np.save(tmp_path / "x.npy", {"x": x_for(overfitted)})
     found = json.loads(python("-c", RELOAD_SCRIPT, tmp_path / "model.keras", tmp_path / "x.npy"))
-    assert_same_detections(found, overfitted.predict_on_batch(X))
+    assert_same_detections(found, overfitted.predict_on_batch(x_for(overfitted)))
     assert found["names"] == CLASS_NAMES
     assert found["steps"] == 120
 
@@ -138,15 +149,19 @@ def test_the_export_gives_the_same_detections(overfitted, tmp_path):
     for path, pixels in zip(paths, X, strict=True):
         Image.fromarray(pixels).save(path)
     version = kdet.export(overfitted, tmp_path / "export")
-    found = json.loads(python("-c", SERVE_SCRIPT, version, *paths))
-    assert_same_detections(found, overfitted.predict_on_batch(X))
+    np.savez(
+        tmp_path / "more.npz", **({"proposals": PROPOSALS} if overfitted.needs_proposals else {})
+    )
+    found = json.loads(python("-c", SERVE_SCRIPT, version, tmp_path / "more.npz", *paths))
+    assert_same_detections(found, overfitted.predict_on_batch(x_for(overfitted)))
     assert found["class_names"] == [[[*CLASS_NAMES, ""][n] for n in row] for row in found["labels"]]
 
 
 def test_combined_nms_equals_the_compiled_one(overfitted):
     crowded = type(overfitted).from_config({**overfitted.get_config(), "score_threshold": 1e-4})
     crowded.network.set_weights(overfitted.network.get_weights())
-    expected = crowded.predict_on_batch(X)
+    proposals = kdet.propose(crowded, X) if crowded.needs_proposals else None
+    expected = crowded.predict_on_batch(x_for(crowded, proposals))
     assert expected["count"].min() > 2
     for image, found in enumerate(kdet.predict(crowded, X, score=1e-4)):
         count = expected["count"][image]

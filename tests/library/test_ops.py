@@ -6,8 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from kdet.ops import boxes as box_ops
 from kdet.ops.anchors import anchor_grid, anchor_shapes
 from kdet.ops.coding import decode, encode
-from kdet.ops.matching import match
+from kdet.ops.matching import match, match_in_two_steps
 from kdet.ops.nms import suppress, top_candidates
+from kdet.ops.sampling import hard_negatives, sample
 from kdet.ops.types import Batch, Unmatched
 from tests.support import as_numpy, random_boxes, reference
 
@@ -104,7 +105,9 @@ def test_top_candidates_are_the_best_pairs(count):
         assert_array_equal(best["labels"][image], labels)
 
 
-@pytest.mark.parametrize(("total", "max_kept"), [(1, 5), (40, 100), (700, 30), (700, 700)])
+@pytest.mark.parametrize(
+    ("total", "max_kept"), [(1, 5), (40, 100), (700, 30), (700, 700), (2500, 1100)]
+)
 @pytest.mark.parametrize("seed", range(3))
 def test_suppression_equals_tensorflows(seed, total, max_kept):
     import tensorflow as tf
@@ -127,3 +130,59 @@ def test_suppression_settles_a_long_chain():
     groups, valid = np.zeros((1, 600), "int32"), np.ones((1, 600), bool)
     kept = suppress(tensor(boxes), tensor(groups), tensor(valid), 0.5, 300)
     assert_array_equal(kept, [np.arange(0, 600, 2)])
+
+
+def test_suppression_keeps_the_first_of_tied_scores_as_tensorflow_does():
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    boxes, scores = (
+        np.round(random_boxes(rng, 1, 300, extent=20.0)),
+        rng.integers(1, 4, (1, 300, 1)) / 4,
+    )
+    best = top_candidates(tensor(boxes), tensor(scores, "float32"), 300)
+    kept = as_numpy(suppress(best["boxes"], best["labels"], best["scores"] > 0, 0.5, 300))[0]
+    expected = tf.image.non_max_suppression(boxes[0], scores.ravel().astype("float32"), 300, 0.5)
+    assert_array_equal(as_numpy(best["boxes"])[0, kept[kept >= 0]], boxes[0, expected])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_two_step_matching_equals_the_greedy_loop(seed):
+    rng = np.random.default_rng(seed)
+    anchors, boxes = random_boxes(rng, 14), random_boxes(rng, 3, 12)  # few, so objects compete
+    boxes[:, 1] = boxes[:, 0]
+    labels = np.where(rng.random((3, 12)) < [[1.0], [0.6], [0.0]], 0, -1)
+    ours = as_numpy(match_in_two_steps(tensor(anchors), truth(boxes, labels), 0.5))
+    for image in range(3):
+        iou = as_numpy(box_ops.pairwise_iou(boxes[image], anchors)) * (labels[image, :, None] >= 0)
+        expected = np.where(iou.max(axis=0) >= 0.5, iou.argmax(axis=0), -1)
+        while iou.max() > 0:
+            row, column = np.unravel_index(iou.argmax(), iou.shape)
+            expected[column], iou[row], iou[:, column] = row, 0, 0
+        assert_array_equal(ours[image], expected)
+
+
+@pytest.mark.parametrize("total", [5, 40, 300])
+def test_a_sample_is_the_best_keyed_positives_and_then_background(total):
+    rng = np.random.default_rng(total)
+    shares = ([0.3, 0.3, 0.4], [0.0, 0.98, 0.02], [1.0, 0.0, 0.0], [0.0, 0.0, 1.0])
+    matches = np.int32([rng.choice([-2, -1, 3], total, p=p) for p in shares])
+    keys = rng.random(matches.shape, "float32")
+    rows, found = as_numpy(sample(tensor(matches), tensor(keys), 16, 0.25))
+    for image, order in enumerate(np.argsort(-keys)):
+        positives, negatives = ([n for n in order if matches[image, n] == m] for m in (3, -1))
+        expected = (positives[:4] + negatives)[:16]
+        assert rows[image, : len(expected)].tolist() == expected
+        assert found[image].tolist() == [*matches[image, expected], *[-2] * (16 - len(expected))]
+
+
+def test_hard_negatives_are_three_for_each_positive_even_with_ties():
+    rng = np.random.default_rng(0)
+    shares = ([0.1, 0.8, 0.1], [0.0, 1.0, 0.0], [0.0, 0.4, 0.6], [1.0, 0.0, 0.0])
+    labels = np.int32([rng.choice([-2, -1, 0], 60, p=p) for p in shares])
+    losses = rng.integers(0, 6, labels.shape).astype("float32")
+    chosen = as_numpy(hard_negatives(tensor(losses), tensor(labels), 3))
+    for image, order in enumerate(np.argsort(-losses, kind="stable")):
+        wanted = 3 * max((labels[image] >= 0).sum(), 1)
+        expected = [n for n in order if labels[image, n] == -1][:wanted]
+        assert np.flatnonzero(chosen[image]).tolist() == sorted(expected)

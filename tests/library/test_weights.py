@@ -81,3 +81,65 @@ def test_an_unreachable_hub_stops_with_a_way_on(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
     with pytest.raises(kdet.InputError, match=r"resnet18.*--weights FILE.*--weights none"):
         kdet.build("retinanet", ["a"], "small")
+
+
+def test_imagenet_mobilenet_matches_timm():
+    torch, path = reference("torch"), require_imagenet("mobilenetv3")
+    theirs = (
+        reference("timm").create_model("mobilenetv3_large_100", checkpoint_path=str(path)).eval()
+    )
+    maps = []
+    for layer in (*(theirs.blocks[stage][0].bn1 for stage in (1, 2, 3, 5)), theirs.blocks[6]):
+        layer.register_forward_hook(lambda *seen: maps.append(seen[-1].permute(0, 2, 3, 1)))
+    with torch.no_grad():
+        theirs(torch.tensor((IMAGES - IMAGENET_MEAN) / IMAGENET_STD).float().permute(0, 3, 1, 2))
+    ours = as_numpy(kdet.build_backbone("mobilenetv3")(IMAGES))
+    assert len(maps) == len(ours)
+    for level, expected in enumerate(maps, start=1):
+        assert_allclose(ours[f"C{level}"], expected, atol=2e-3, rtol=1e-4)
+
+
+def test_fast_rcnn_and_ssd_start_from_vgg16s_dense_layers():
+    torch, path = reference("torch"), require_imagenet("vgg16")
+    theirs = reference("timm").create_model("vgg16", checkpoint_path=str(path)).eval()
+    image = np.random.default_rng(0).uniform(0, 255, (1, 112, 112, 3)).astype("float32")
+    with torch.no_grad():
+        planes = torch.tensor((image - IMAGENET_MEAN) / IMAGENET_STD).float().permute(0, 3, 1, 2)
+        expected = theirs.pre_logits(theirs.features[:-1](planes)).flatten(1)
+    model = kdet.build("fast-rcnn", ["a"])
+    whole_map = np.float32([[[0, 0, 96, 96]]])  # seven cells, one for each bin
+    ours = model.part("head", model.part("pool", model.maps(image, False), whole_map))
+    assert_allclose(ours, expected, atol=1e-3)
+    frozen = [layer.name for layer in model.get_backbone().layers if layer.non_trainable_weights]
+    assert frozen == ["features-0", "features-2", "features-5", "features-7"]
+
+    conv6 = kdet.build("ssd300", ["a"]).network.get_layer("conv6").kernel.numpy()
+    fc6 = theirs.pre_logits.fc1.weight.detach()
+    assert_allclose(conv6.transpose(3, 2, 0, 1), fc6[::4, :, ::3, ::3])
+
+
+@pytest.mark.parametrize("name", ["retinanet", "yolov3", "faster-rcnn-fpn", "fast-rcnn", "rcnn"])
+def test_other_detectors_take_mobilenet_with_its_weights(name):
+    require_imagenet("mobilenetv3")
+    model = kdet.build(name, ["a"], "small", "mobilenetv3")
+    inside = model.network.get_layer("mobilenetv3") if "yolo" in name else model.get_backbone()
+    assert_allclose(inside(IMAGES)["C4"], kdet.build_backbone("mobilenetv3")(IMAGES)["C4"])
+
+
+@pytest.mark.parametrize(
+    ("name", "backbone"), [("faster-rcnn-fpn", None), ("yolov3", None), ("yolov3", "mobilenetv3")]
+)
+def test_frozen_stages_are_kept_in_the_config_and_can_be_thawed(name, backbone):
+    def frozen(model):
+        copy = type(model).from_config(model.get_config())
+        kernels = [w.path.split("/")[-2] for w in copy.non_trainable_weights if w.name == "kernel"]
+        return sorted(kernels)
+
+    model = kdet.build(name, ["a"], "small", backbone, None, freeze=3)
+    if backbone:
+        assert frozen(model)[-2:] == ["blocks-3-0-conv_pw", "conv_stem"]
+    else:
+        assert {layer[:6] for layer in frozen(model)} == {"conv1", "layer1", "layer2"}
+        assert len(frozen(model)) == 10
+    assert frozen(kdet.build(name, ["b"], weights=model)) == frozen(model)
+    assert not frozen(kdet.build(name, ["a"], weights=model, freeze=0))
