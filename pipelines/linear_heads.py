@@ -111,7 +111,8 @@ def _features(model: RCNN, records: Sequence[Record]) -> Iterator[Features]:
     for x, y in tqdm(data.as_numpy_iterator(), "Features", len(records), leave=False, disable=None):
         regions = np.concatenate([y["boxes"], x["proposals"]], axis=1)
         found = model.on_batch("features", {**x, "proposals": regions})
-        truth = Truth(*(y[key][0] for key in Truth._fields[:4]), box_areas(y["boxes"][0]))
+        fields = {key: y[key][0] for key in ("boxes", "labels", "crowd", "difficult")}
+        truth = Truth(**fields, areas=box_areas(fields["boxes"]))
         real = np.concatenate([truth.labels >= 0, box_areas(x["proposals"][0]) > 0])
         rows = (values[0, real] for values in (regions, found["fc7"], found["pool5"]))
         yield Features(truth.select(truth.labels >= 0), *rows)

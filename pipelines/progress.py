@@ -45,7 +45,8 @@ class Progress(keras.callbacks.Callback):
         self.bar.close()
 
     def _line(self, logs: dict[str, Any]) -> str:
-        names = (*self.model.loss_names, "val_AP", "val_AP50")
+        # A part that this stage does not train has a loss of 0.
+        names = (*(name for name in self.model.loss_names if logs[name]), "val_AP", "val_AP50")
         figures = "  ".join(f"{name} {float(logs[name]):.3f}" for name in names if name in logs)
         left = tqdm.format_interval(self.pace * (self.total - self.done))
         epochs = str(self.params["epochs"])

@@ -37,7 +37,12 @@ class Preset:
 
 
 def _presets(paper: Preset, summary: str, **changes: Any) -> dict[str, Preset]:
-    light = {"backbone": "resnet18", "image_size": 320, "learning_rate": 5e-4, "multi_scale": False}
+    light: dict[str, Any] = {
+        "backbone": "resnet18",
+        "image_size": 320,
+        "learning_rate": 5e-4,
+        "multi_scale": False,
+    }
     small = replace(paper, summary=summary, scale_range=(0.9, 1.1), **light | changes)
     return {"paper": paper, "small": small}
 

@@ -82,7 +82,7 @@ class YoloBackbone:
                 "an imported detector, or use --backbone resnet50",
                 self.name,
             )
-        else:
+        elif weights is not None:
             self.file = Path(weights)
 
     def sections(self) -> Backbone:

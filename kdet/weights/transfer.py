@@ -57,8 +57,13 @@ def with_classes(source: Detector, class_names: Sequence[str], **options: Any) -
         if new.name in new_channels:
             values = [np.where(rows >= 0, *pair) for pair in zip(values, starts, strict=True)]
         new.set_weights(values)
+    new_names = [name for name in class_names if name not in kept]
     log.info(
-        "Starting from the whole %s network: %d of %d classes keep their weights, the rest are new",
-        *(source.name, len(kept), len(class_names)),
+        "Starting from the whole %s network. Classes that keep their weights: %s. New classes: %s",
+        *(source.name, _listed(list(kept)), _listed(new_names)),
     )
     return target
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8) or "none"

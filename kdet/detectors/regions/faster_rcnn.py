@@ -132,7 +132,7 @@ class FasterRCNN(PooledDetector):
         anchors = np.concatenate(grids)
         height, width = batch.images.shape[1:3]
         inside = ((anchors >= 0) & (anchors <= (width, height) * 2)).all(axis=1)
-        trained = inside if inside.any() and not self.border_anchors else np.ones_like(inside)
+        trained = np.asarray(inside | self.border_anchors | ~inside.any())
         matches = match(anchors * trained[:, None], batch, positive_iou=0.7, background_iou=0.3)
         matches = ops.where(trained, matches, int(Unmatched.IGNORED))
         keys = self.sampling_keys(matches, training)
@@ -165,7 +165,7 @@ class FasterRCNNFPN(FasterRCNN):
     object_logits = 1
 
     def __init__(self, class_names: Sequence[str], backbone: keras.Model, **kwargs: Any) -> None:
-        defaults = {
+        defaults: dict[str, Any] = {
             "width": 256,
             "head_width": 1024,
             "dropout": 0.0,
