@@ -157,6 +157,7 @@ MODELS: dict[str, dict[str, Preset]] = {
             validation_steps=110,
         ),
         "the same, 256 wide",
+        image_size=480,
         options=_LIGHT_HEAD | _LIGHT_SEARCH,
     ),
     "faster-rcnn": _presets(
@@ -170,11 +171,12 @@ MODELS: dict[str, dict[str, Preset]] = {
             validation_steps=110,
         ),
         "the same, 256 wide",
+        image_size=480,
         options=_LIGHT_HEAD
         | _LIGHT_RPN
         | {
-            "anchor_shapes": [(w / 4, h / 4) for w, h in PAPER_ANCHORS],
-            "min_proposal_side": 4.0,
+            "anchor_shapes": [(w / 3, h / 3) for w, h in PAPER_ANCHORS],
+            "min_proposal_side": 8.0,
             "candidate_anchors": (1000, 1000),
         },
     ),

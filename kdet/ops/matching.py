@@ -55,8 +55,8 @@ def match_in_two_steps(
     Without `one_to_one`, objects with the same best anchor leave it to the last, as in torchvision.
     """
     iou, ignored = overlaps(anchors, batch)
-    objects, count = iou.shape[1:]
-    rows, columns = np.arange(objects, dtype="int32"), np.arange(count, dtype="int32")
+    rows = ops.arange(ops.shape(batch.labels)[1], dtype="int32")
+    columns = np.arange(anchors.shape[0], dtype="int32")
 
     def owners(claims: Tensor) -> Tensor:
         claimed = ops.equal(claims[:, :, None], columns)

@@ -17,7 +17,8 @@ def sample(
     """
 
     def best(candidates: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
-        found, rows = ops.top_k(ops.where(candidates, keys, -1.0), min(wanted, keys.shape[1]))
+        ranked = ops.pad(ops.where(candidates, keys, -1.0), ((0, 0), (0, wanted)), "constant", -1.0)
+        found, rows = ops.top_k(ranked, wanted)
         return rows, ops.sum(ops.cast(found >= 0, "int32"), axis=1, keepdims=True)
 
     positives, positive_count = best(matches >= 0, max(round(count * positive_share), 1))

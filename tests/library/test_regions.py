@@ -195,3 +195,18 @@ def test_other_classes_keep_the_background_and_their_namesakes():
 def test_images_without_proposals_are_refused():
     with pytest.raises(kdet.InputError, match=r"fast-rcnn needs .*kdet\.propose"):
         tiny("fast-rcnn").predict_on_batch(np.zeros((1, 64, 96, 3), "uint8"))
+
+
+@pytest.mark.parametrize("name", ["fast-rcnn", "faster-rcnn"])
+def test_batches_may_differ_in_their_number_of_boxes(name):
+    model, rng = tiny(name), np.random.default_rng(0)
+    model.compile("sgd")
+    for count in (1, 2):
+        x = np.zeros((1, 64, 96, 3), "uint8")
+        x = (
+            {"images": x, "proposals": random_boxes(rng, 1, 9 + count)}
+            if model.needs_proposals
+            else x
+        )
+        y = {"boxes": random_boxes(rng, 1, count, extent=50.0), "labels": np.zeros((1, count), int)}
+        assert 0 < model.train_on_batch(x, y, return_dict=True)["loss"] < 99

@@ -92,8 +92,9 @@ class RegionDetector(MultiTaskDetector):
         moved = super().augmented(joined)
         marked = ops.equal(moved.labels, mark)
         labels = ops.where(marked, PADDING, moved.labels)
-        copies = -(-moved.labels.shape[1] // joined.labels.shape[1])  # mosaic makes four
-        _, rows = ops.top_k(ops.cast(labels >= 0, "float32"), copies * batch.labels.shape[1])
+        truth, before, after = (ops.shape(b.labels)[1] for b in (batch, joined, moved))
+        copies = -(-after // before)  # mosaic makes four
+        rows = ops.argsort(-labels, axis=1)[:, : copies * truth]
         return moved._replace(
             boxes=gather(moved.boxes, rows),
             labels=gather(labels, rows),

@@ -74,7 +74,7 @@ class FasterRCNN(PooledDetector):
     def fit_anchors(self, sizes: np.ndarray) -> None:
         """Scales them all by one factor. 1 comes first and wins ties."""
         current = self.anchor_sizes()
-        factors = (1.0, 0.75, 1.5, 0.5, 0.375, 0.25, 0.125)
+        factors = (1.0, 0.75, 1.5, 0.5, 2.0, 0.375, 3.0, 0.25, 0.125)
         best = max(factors, key=lambda factor: round(coverage(sizes, factor * current).recall, 1))
         self.anchor_shapes = best * self.anchor_shapes
         self.min_proposal_side *= min(best, 1.0)
