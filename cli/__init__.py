@@ -7,7 +7,9 @@ import click
 
 import kdet
 from kdet.cli.anchors import anchors
+from kdet.cli.check import check
 from kdet.cli.console import Commands
+from kdet.cli.convert import convert
 from kdet.cli.evaluate import evaluate
 from kdet.cli.export import export
 from kdet.cli.importing import import_model
@@ -18,7 +20,7 @@ from kdet.cli.train import train
 
 @click.group(
     cls=Commands,
-    commands=[train, evaluate, predict, export, import_model, anchors, models],
+    commands=[train, evaluate, predict, export, import_model, check, convert, anchors, models],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(kdet.__version__, prog_name="kdet")

@@ -3,11 +3,12 @@ import json
 import click
 
 from kdet.cli.console import print_metrics, start_tensorflow
+from kdet.cli.datasets import prepare_to_read
 
 
 @click.command("eval")
 @click.argument("model", required=False)
-@click.option("--data", required=True, metavar="PATH", help="A VOC, COCO or YOLO dataset.")
+@click.option("--data", required=True, metavar="PATH", help="A dataset in any format.")
 @click.option("--detections", metavar="RESULTS.json", help="COCO results, in place of MODEL.")
 @click.option(
     "--split",
@@ -18,12 +19,22 @@ from kdet.cli.console import print_metrics, start_tensorflow
 @click.option(
     "--metric", type=click.Choice(["coco", "voc07", "voc"]), default="coco", show_default=True
 )
+@click.option("--save-detections", metavar="FILE", help="Write MODEL's COCO results to a new file.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def evaluate(
-    model: str | None, data: str, detections: str | None, split: str, metric: str, as_json: bool
+    model: str | None,
+    data: str,
+    detections: str | None,
+    split: str,
+    metric: str,
+    save_detections: str | None,
+    as_json: bool,
 ) -> None:
     """Measure the average precision of MODEL, a .keras file or a run folder."""
     if detections is not None and model is None:
+        if save_detections is not None:
+            raise click.UsageError("--save-detections needs MODEL.")
+        prepare_to_read(data)
         from kdet.pipelines.results import evaluate_results
 
         metrics = evaluate_results(detections, data, split, metric)
@@ -31,7 +42,7 @@ def evaluate(
         start_tensorflow()
         from kdet.pipelines.evaluate import evaluate
 
-        metrics = evaluate(model, data, split, metric)
+        metrics = evaluate(model, data, split, metric, save_detections)
     else:
         raise click.UsageError("Give either MODEL or --detections.")
     if as_json:

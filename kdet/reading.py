@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,32 +11,66 @@ from kdet.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-_MALFORMED = (ValueError, TypeError, AttributeError, OverflowError, SyntaxError)
+MB = 1 << 20
+MAX_FILE_BYTES = 1024 * MB
+
+_MALFORMED = (ValueError, TypeError, AttributeError, OverflowError, SyntaxError, RecursionError)
+
+
+class FileError(InputError):
+    """A mistake at a place in a file. `line` counts from 1."""
+
+    def __init__(self, path: StrPath, cause: str, line: int | None = None) -> None:
+        super().__init__(path, cause, line)
+        self.path, self.cause, self.line = path, cause, line
+
+    def __str__(self) -> str:
+        return f"{place(self.path, self.line)}: {self.cause}"
+
+
+def place(path: StrPath, line: int | None) -> str:
+    return f"{path}, line {line}" if line else str(path)
 
 
 @contextmanager
-def reading(path: Path, kind: str, *also: type[Exception]) -> Iterator[None]:
-    """Report whatever a parser raises as an `InputError` about `path`."""
+def reading(
+    path: Path, kind: str, *also: type[Exception], line: int | None = None
+) -> Iterator[None]:
+    """Report whatever a parser raises as a `FileError` about `path`."""
     malformed: tuple[type[Exception], ...] = _MALFORMED + also
     try:
         yield
     except InputError:
         raise
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
+        raise FileError(path, str(error.strerror or error)) from error
     except KeyError as error:
-        raise InputError(f"{path}: not valid {kind}: {error} is missing") from error
+        raise FileError(path, f"not valid {kind}: {error} is missing", line) from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FileError(path, "not valid UTF-8 text; save it as UTF-8", line) from error
     except malformed as error:
         cause = re.sub(r"\s+", " ", str(error))
-        raise InputError(f"{path}: not valid {kind}: {cause}") from error
+        line = line or getattr(error, "lineno", None)
+        raise FileError(path, f"not valid {kind}: {cause}", line) from error
 
 
-def read_text(path: Path) -> str:
-    with reading(path, "UTF-8 text"):
-        return path.read_text(encoding="utf-8-sig")
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    with reading(path, "file"):
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) and not stat.S_ISFIFO(status.st_mode):
+            raise FileError(path, "not a file")
+        if status.st_size > limit:
+            raise FileError(path, f"larger than the limit of {limit // MB:,} MB for such a file")
+        return path.read_bytes()
 
 
-def numbered_lines(path: Path) -> list[tuple[int, str]]:
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    with reading(path, "text"):
+        return read_bytes(path, limit).decode("utf-8-sig")
+
+
+def numbered_lines(path: Path, limit: int = MAX_FILE_BYTES) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number from 1."""
-    lines = enumerate(read_text(path).splitlines(), start=1)
+    lines = enumerate(read_text(path, limit).splitlines(), start=1)
     return [(number, line.strip()) for number, line in lines if line.strip()]

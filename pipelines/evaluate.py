@@ -1,34 +1,48 @@
 """A model's average precision on a dataset."""
 
-import logging
+import os
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from kdet.detectors.base import Detector
+from kdet.errors import InputError
 from kdet.evaluation.metrics import find_metric
-from kdet.evaluation.names import lifted
+from kdet.evaluation.names import lifted, pair_names
 from kdet.factory import load_model
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.predict import detect
+from kdet.pipelines.results import announce, write_results
 from kdet.reading import StrPath
-
-log = logging.getLogger(__name__)
 
 
 def evaluate(
-    model: Detector | StrPath, data: Dataset | StrPath, split: str = "val", metric: str = "coco"
+    model: Detector | StrPath,
+    data: Dataset | StrPath,
+    split: str = "val",
+    metric: str = "coco",
+    save_detections: StrPath | None = None,
 ) -> dict[str, Any]:
-    """Figures as fractions, and "per_class", measured in the original images' pixels."""
+    """Figures as fractions, and "per_class", measured in the original images' pixels.
+
+    "left_out" names the images that could not be read, if there are any. `save_detections` is a
+    new file for COCO results, which carry the dataset's own ids.
+    """
     score = find_metric(metric)
+    if save_detections is not None and os.path.lexists(save_detections):
+        raise InputError(f"{save_detections}: already exists; choose another name, or delete it")
     dataset = load_dataset(data)
     detector = load_model(model)
     records = dataset.evaluation_split(split, detector.trained_on)
     records = dataset.relabelled(records, detector.class_names)
-    log.info("Evaluating %d images of %s", len(records), dataset.path)
+    left_out = announce(dataset, split, records)
     found = detect(detector, [record.path for record in records], detector.score_threshold)
     detections = list(tqdm(found, total=len(records), unit="image", leave=False, disable=None))
     truths = [record.truth for record in records]
     counted = lifted(detections, truths, detector.parents, detector.nms_threshold)
-    return score(truths, counted, detector.class_names)
+    if save_detections is not None:
+        labels = pair_names(detector.class_names, dataset.class_names)
+        write_results(Path(save_detections), records, counted, labels)
+    return score(truths, counted, detector.class_names) | left_out

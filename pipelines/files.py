@@ -8,32 +8,67 @@ from typing import Any
 
 import yaml
 
-from kdet.errors import InputError
-from kdet.reading import reading
+from kdet.reading import MB, FileError, read_bytes, reading
+
+MAX_YAML_BYTES = 1 * MB
+MAX_YAML_VALUES = 200_000  # with aliases written out
 
 
 def read_json(path: Path) -> Any:
     with reading(path, "JSON"):
-        return json.loads(path.read_bytes())
+        return json.loads(read_bytes(path))
 
 
 def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
     """A YAML mapping. With `as_text` every value stays a string, so `no` and `007` survive."""
     with reading(path, "YAML", yaml.YAMLError):
-        content = yaml.load(path.read_bytes(), yaml.BaseLoader if as_text else yaml.SafeLoader)
+        try:
+            loader = yaml.BaseLoader if as_text else yaml.SafeLoader
+            content = _construct(loader(read_bytes(path, MAX_YAML_BYTES)))
+        except yaml.reader.ReaderError as error:
+            raise FileError(path, "not valid UTF-8 text; save it as UTF-8") from error
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else None
+            raise FileError(path, f"not valid YAML: {error.problem}", line) from error
     if not isinstance(content, dict | None):
-        raise InputError(f"{path}: expected lines of the form `key: value`")
+        raise FileError(path, "expected lines of the form `key: value`")
     return content or {}
 
 
-def visible_files(folder: Path, suffixes: set[str]) -> list[Path]:
-    """Files at any depth with one of `suffixes` in any case, sorted, without hidden ones."""
+def _construct(loader: yaml.BaseLoader | yaml.SafeLoader) -> Any:
+    if (root := loader.get_single_node()) is None:
+        return None
+    nodes = [root]
+    for node in nodes:  # which grows, to all that the aliases stand for
+        if isinstance(node, yaml.CollectionNode):
+            is_mapping = isinstance(node, yaml.MappingNode)
+            nodes += itertools.chain(*node.value) if is_mapping else node.value
+        if len(nodes) > MAX_YAML_VALUES:
+            raise ValueError(f"its aliases expand past the limit of {MAX_YAML_VALUES:,} values")
+    return loader.construct_document(root)
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
+
+
+def visible_files(folder: Path, suffixes: set[str], depth: int | None = None) -> list[Path]:
+    """Files with one of `suffixes` in any case, sorted, without hidden ones.
+
+    They lie at most `depth` folders down, or at any depth.
+    """
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        paths = (Path(parent, name) for name in names if not name.startswith("."))
-        found += [path for path in paths if path.suffix.lower() in suffixes]
-    return sorted(found)
+        here, real = Path(parent), Path(parent).resolve()
+        at_bottom = len(here.parts) - len(folder.parts) == depth
+        folders[:] = [
+            name
+            for name in ([] if at_bottom else folders)
+            if is_visible(name) and not real.is_relative_to((here / name).resolve())  # a loop
+        ]
+        wanted = (name for name in names if name[name.rfind(".") :].lower() in suffixes)
+        found += [here / name for name in wanted if is_visible(name)]
+    return sorted(found, key=lambda path: path.parts)
 
 
 def unused_path(path: Path) -> Path:

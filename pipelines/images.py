@@ -1,19 +1,29 @@
-"""Decoding and letterboxing in stock TensorFlow operations.
+"""Decoding and letterboxing, in stock TensorFlow operations wherever those can do it.
 
 Training, evaluation, prediction and the SavedModel all get their pixels here.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from kdet.errors import InputError
 from kdet.ops.types import FILL
+from kdet.pipelines.image_files import MAX_PIXELS, TOO_LARGE, open_image, orientation, stored_pixels
 
+UNREADABLE = (
+    "kdet: image_bytes must be a JPEG, PNG, GIF, still WebP, or uncompressed BMP of 8, 24 or 32 "
+    "bits; convert TIFF and other formats to PNG"
+)
+
+_PNG, _EXIF = b"\x89PNG", b"Exif\0\0"
+_BGRA_MASKS = bytes.fromhex("0000ff00 00ff0000 ff00")
 _EXIF_BYTES = 1 << 16  # the most that a JPEG segment holds
+_JPEG_HEAD = 4 * _EXIF_BYTES
 _ORIENTATION_TAG = 0x0112
 
 
@@ -24,26 +34,95 @@ class Letterboxed(NamedTuple):
 
 
 def decode(encoded: tf.Tensor) -> tf.Tensor:
-    """Upright RGB [h, w, 3] from the bytes of an image file."""
+    """Upright RGB [h, w, 3] from the bytes of an image file. It may call Pillow."""
+    encoded = tf.convert_to_tensor(encoded)
 
-    def other(channels: int) -> tf.Tensor:
-        return tf.io.decode_image(encoded, channels, expand_animations=False)[..., :3]
+    def through_pillow() -> tf.Tensor:
+        pixels, turn = tf.numpy_function(_pillow, [encoded], [tf.uint8, tf.int32], stateful=False)
+        return _turned(tf.ensure_shape(pixels, [None, None, 3]), tf.ensure_shape(turn, []))
 
-    # WebP can only be decoded with the channels that it has.
-    is_webp = tf.equal(tf.strings.substr(encoded, 0, 4), b"RIFF")
-    image = tf.cond(
-        tf.io.is_jpeg(encoded),
-        lambda: _decode_jpeg(encoded),
-        lambda: tf.cond(is_webp, lambda: other(0), lambda: other(3)),
-    )
-    return tf.ensure_shape(image, [None, None, 3])
+    return _decode(encoded, through_pillow)
 
 
-def _decode_jpeg(encoded: tf.Tensor) -> tf.Tensor:
-    # The default method is less exact, and gives other pixels than Pillow and OpenCV do.
-    image = tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
-    orientation = _orientation(encoded)
+def decode_in_graph(encoded: tf.Tensor) -> tf.Tensor:
+    """`decode` in stock operations alone, for a SavedModel. What they cannot read is refused."""
+    with tf.control_dependencies([tf.Assert(_stated_pixels(encoded) <= MAX_PIXELS, [TOO_LARGE])]):
+        checked = tf.identity(encoded)
+    return _decode(checked, lambda: _decode_bmp_or_gif(checked))
 
+
+def _decode(encoded: tf.Tensor, otherwise: Callable[[], tf.Tensor]) -> tf.Tensor:
+    def jpeg() -> tf.Tensor:
+        # The default method is less exact, and gives other pixels than Pillow and OpenCV do.
+        image = tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
+        return _turned(image, _orientation(tf.strings.substr(encoded, 0, _JPEG_HEAD), _EXIF))
+
+    def png() -> tf.Tensor:
+        return _turned(tf.io.decode_png(encoded, channels=3), _orientation(encoded, b"eXIf"))
+
+    def webp() -> tf.Tensor:
+        # It can only be decoded with the channels that it has.
+        return _turned(_decode_any(encoded, 0), _orientation(encoded, b"EXIF", skip=4))
+
+    def other() -> tf.Tensor:
+        head = _bytes(encoded, 0, 32)
+        animated = _has(head, 12, b"VP8X") & (tf.bitwise.bitwise_and(head[20], 2) > 0)
+        kinds = [(_has(head, 0, _PNG), png), (_has(head, 8, b"WEBP") & ~animated, webp)]
+        return tf.case(kinds, otherwise)
+
+    return tf.ensure_shape(tf.cond(tf.io.is_jpeg(encoded), jpeg, other), [None, None, 3])
+
+
+def _decode_bmp_or_gif(encoded: tf.Tensor) -> tf.Tensor:
+    head = _bytes(encoded, 0, 64)
+    plain = _has(head, 30, b"\0") | _has(head, 54, _BGRA_MASKS)
+    bmp = _has(head, 0, b"BM") & (head[14] >= 40) & plain & _is_any(head[28], 8, 24, 32)
+    with tf.control_dependencies([tf.Assert(bmp | _has(head, 0, b"GIF8"), [UNREADABLE])]):
+        encoded = tf.identity(encoded)
+
+    def indexed() -> tf.Tensor:  # TensorFlow skips the palette
+        palette = tf.reshape(_bytes(encoded, 14 + tf.cast(head[14], tf.int32), 1024), [256, 4])
+        return tf.gather(palette[:, 2::-1], tf.cast(_decode_any(encoded, 0)[..., 0], tf.int32))
+
+    return tf.cond(bmp & tf.equal(head[28], 8), indexed, lambda: _decode_any(encoded, 3))
+
+
+def _decode_any(encoded: tf.Tensor, channels: int) -> tf.Tensor:
+    return tf.io.decode_image(encoded, channels, expand_animations=False)[..., :3]
+
+
+def _has(head: tf.Tensor, offset: int, text: bytes) -> tf.Tensor:
+    return tf.reduce_all(tf.equal(head[offset : offset + len(text)], list(text)))
+
+
+def _pillow(encoded: bytes) -> tuple[np.ndarray, np.int32]:
+    with open_image(Path("image"), bytes(encoded)) as image:
+        return stored_pixels(image), np.int32(orientation(image))
+
+
+def _bytes(text: tf.Tensor, start: tf.Tensor | int, count: int) -> tf.Tensor:
+    """[count] uint8, with zeros past the end of `text`."""
+    start = tf.minimum(start, tf.strings.length(text))
+    return tf.io.decode_raw(tf.strings.substr(text, start, count), tf.uint8, fixed_length=count)
+
+
+def _stated_pixels(encoded: tf.Tensor) -> tf.Tensor:
+    """From the header of a JPEG, PNG or GIF. A BMP is as large as it says, and WebP has a limit."""
+
+    def sides(start: int, dtype: tf.DType, little_endian: bool) -> tf.Tensor:
+        field = tf.strings.substr(encoded, start, 2 * dtype.size)
+        return tf.cast(tf.io.decode_raw(field, dtype, little_endian), tf.int32)
+
+    start = tf.strings.substr(encoded, 0, 4)
+    kinds = [
+        (tf.io.is_jpeg(encoded), lambda: tf.image.extract_jpeg_shape(encoded)[:2]),
+        (tf.equal(start, _PNG), lambda: sides(16, tf.int32, False)),
+        (tf.equal(start, b"GIF8"), lambda: sides(6, tf.uint16, True)),
+    ]
+    return tf.reduce_prod(tf.cast(tf.case(kinds, lambda: tf.zeros(2, tf.int32)), tf.int64))
+
+
+def _turned(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     def turned() -> tf.Tensor:
         swapped = tf.cond(orientation >= 5, lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
         flips = tf.stack([_is_any(orientation, 3, 4, 7, 8), _is_any(orientation, 2, 3, 6, 7)])
@@ -52,17 +131,26 @@ def _decode_jpeg(encoded: tf.Tensor) -> tf.Tensor:
     return tf.cond((orientation > 1) & (orientation <= 8), turned, lambda: image)
 
 
-def _is_any(value: tf.Tensor, *options: int) -> tf.Tensor:
-    return tf.reduce_any(tf.equal(value, options))
+def _is_any(value: tf.Tensor, *options: int | bytes) -> tf.Tensor:
+    return tf.reduce_any(tf.equal(value[..., None], options), axis=-1)
 
 
-def _orientation(jpeg: tf.Tensor) -> tf.Tensor:
-    """The EXIF orientation, or 0 if there is none. TensorFlow's decoder ignores it."""
-    head = tf.strings.substr(jpeg, 0, 4 * _EXIF_BYTES)
-    parts = tf.strings.split(head, b"Exif\0\0", maxsplit=1)
+def _orientation(encoded: tf.Tensor, marker: bytes, skip: int = 0) -> tf.Tensor:
+    """The EXIF orientation, or 0 if there is none. TensorFlow's decoders ignore it.
+
+    EXIF data is a small TIFF file, which starts `skip` bytes after `marker`.
+    """
+    parts = tf.strings.split([encoded], marker).values[1:]
 
     def read() -> tf.Tensor:
-        tiff = tf.io.decode_raw(parts[1], tf.uint8, fixed_length=_EXIF_BYTES)
+        def cut(start: tf.Tensor | int, count: int) -> tf.Tensor:
+            start = tf.minimum(start, tf.strings.length(parts))
+            return tf.strings.substr(parts, start, tf.fill(tf.shape(parts), count))
+
+        # Compressed pixels can spell a marker by chance, but not a TIFF header too.
+        starts = skip + len(_EXIF) * tf.cast(tf.equal(cut(skip, len(_EXIF)), _EXIF), tf.int32)
+        found = cut(starts, _EXIF_BYTES)[_is_any(cut(starts, 4), b"II*\0", b"MM\0*")]
+        tiff = _bytes(tf.concat([found, [b""]], axis=0)[0], 0, _EXIF_BYTES)
         little_endian = tf.equal(tiff[0], ord("I"))
 
         def uint16(offset: tf.Tensor) -> tf.Tensor:
@@ -72,10 +160,13 @@ def _orientation(jpeg: tf.Tensor) -> tf.Tensor:
 
         directory = uint16(tf.where(little_endian, 4, 6))  # the low half of a 32-bit offset
         entries = directory + 2 + 12 * tf.range(uint16(directory))
-        values = tf.where(tf.equal(uint16(entries), _ORIENTATION_TAG), uint16(entries + 8), 0)
+        # The value should have 16 bits. Some writers give it 32, of which one half is 0.
+        is_long = tf.equal(uint16(entries + 2), 4)
+        values = uint16(entries + 8) + tf.where(is_long, uint16(entries + 10), 0)
+        values = tf.where(tf.equal(uint16(entries), _ORIENTATION_TAG), values, 0)
         return tf.reduce_max(tf.concat([values, [0]], axis=0))
 
-    return tf.cond(tf.size(parts) > 1, read, lambda: 0)
+    return tf.cond(tf.size(parts) > 0, read, lambda: 0)
 
 
 def letterbox(image: tf.Tensor, canvas: tuple[int, int], resize: str = "letterbox") -> Letterboxed:
@@ -85,15 +176,23 @@ def letterbox(image: tf.Tensor, canvas: tuple[int, int], resize: str = "letterbo
     scale = tf.reduce_min(scales)
     extent = tf.maximum(tf.round(size * (scales if resize == "stretch" else scale)), 1.0)
     shape = tf.cast(extent, tf.int32)
-    # Down to half size the fast kernel still reads every pixel; beyond that it would alias.
-    resized = tf.cond(
-        scale < 0.5,
-        lambda: tf.image.resize(image, shape, antialias=True),
-        lambda: tf.image.resize(image, shape),
-    )
-    padding = [[0, canvas[0] - shape[0]], [0, canvas[1] - shape[1]], [0, 0]]
-    pixels = tf.pad(tf.cast(resized + 0.5, tf.uint8), padding, constant_values=FILL)
-    return Letterboxed(tf.ensure_shape(pixels, [*canvas, 3]), extent, size)
+
+    def resized() -> tf.Tensor:
+        # Down to half size the fast kernel still reads every pixel; beyond that it would alias.
+        exact = tf.cond(
+            scale < 0.5,
+            lambda: tf.image.resize(image, shape, antialias=True),
+            lambda: tf.image.resize(image, shape),
+        )
+        return tf.cast(exact + 0.5, tf.uint8)
+
+    fitted = tf.cond(tf.reduce_all(tf.equal(extent, size)), lambda: tf.identity(image), resized)
+    # Joining rows of bytes copies whole runs, where `tf.pad` works out each byte's place.
+    rows = tf.reshape(fitted, [shape[0], 3 * shape[1]])
+    grey = np.uint8(FILL)
+    rows = tf.concat([rows, tf.fill([shape[0], 3 * (canvas[1] - shape[1])], grey)], axis=1)
+    rows = tf.concat([rows, tf.fill([canvas[0] - shape[0], 3 * canvas[1]], grey)], axis=0)
+    return Letterboxed(tf.reshape(rows, [*canvas, 3]), extent, size)
 
 
 def per_corner(sizes: tf.Tensor) -> tf.Tensor:
@@ -106,10 +205,10 @@ def naming_bad_images(paths: Iterable[Path]) -> Iterator[None]:
     """If TensorFlow fails on an image, find out which: its own errors do not name the file."""
     try:
         yield
-    except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError):
+    except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError, tf.errors.UnknownError):
         for path in paths:
             try:
                 decode(tf.io.read_file(str(path)))
-            except tf.errors.OpError as error:
+            except (tf.errors.OpError, InputError) as error:
                 raise InputError(f"{path}: the image is truncated or damaged") from error
         raise

@@ -1,11 +1,14 @@
-"""Average precision of a COCO results file. It needs neither a model nor TensorFlow."""
+"""COCO results files and their average precision, which needs neither a model nor TensorFlow."""
 
+import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kdet.cache import replacing
 from kdet.errors import InputError
 from kdet.evaluation.metrics import find_metric
 from kdet.evaluation.types import Detections
@@ -29,12 +32,44 @@ def evaluate_results(
         dataset.evaluation_split(split), key=lambda r: (isinstance(r.image_id, str), r.image_id)
     )
     with reading(Path(results), "COCO results"):
-        detections = _read_results(Path(results), records, f"the {split} split of {dataset.path}")
-    log.info("Evaluating %d images of %s", len(records), dataset.path)
-    return score([record.truth for record in records], detections, dataset.class_names)
+        passed_over = {str(entry.image_id) for entry in dataset.unreadable(split)}
+        where = f"the {split} split of {dataset.path}"
+        detections = _read_results(Path(results), records, passed_over, where)
+    left_out = announce(dataset, split, records)
+    return score([record.truth for record in records], detections, dataset.class_names) | left_out
 
 
-def _read_results(path: Path, records: list[Record], where: str) -> list[Detections]:
+def announce(dataset: Dataset, split: str, records: Sequence[Record]) -> dict[str, list[str]]:
+    """Log what is evaluated. Returns "left_out" for the figures, if any image is."""
+    paths = [str(entry.image) for entry in dataset.unreadable(split)]
+    without = f", leaving out {len(paths)} that cannot be read" * bool(paths)
+    log.info("Evaluating %d images of %s%s", len(records), dataset.path, without)
+    return {"left_out": paths} if paths else {}
+
+
+def write_results(
+    path: Path, records: Sequence[Record], detections: Sequence[Detections], labels: Sequence[int]
+) -> None:
+    """`labels` holds the dataset's label for each of the model's. Other classes have no id."""
+    ids = {label: key for key, label in reversed([*records[0].category_ids.items()])}
+    items = [
+        {
+            "image_id": record.image_id,
+            "category_id": ids[labels[label]],
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "score": score,
+        }
+        for record, found in zip(records, detections, strict=True)
+        for (x1, y1, x2, y2), score, label in zip(*(c.tolist() for c in found), strict=True)
+        if labels[label] in ids
+    ]
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(items))
+
+
+def _read_results(
+    path: Path, records: list[Record], passed_over: set[str], where: str
+) -> list[Detections]:
     items = read_json(path)
     if not isinstance(items, list):
         raise ValueError("expected a list of detections")
@@ -42,15 +77,17 @@ def _read_results(path: Path, records: list[Record], where: str) -> list[Detecti
     if len(by_id) < len(records):
         raise InputError(f"{where} has images of the same name, which results cannot tell apart")
     rows: dict[str, list[list[float]]] = {image: [] for image in by_id}
+    labels = {str(key): label for key, label in records[0].category_ids.items()}
     for item in items:
-        image, category = str(item["image_id"]), item["category_id"]
+        image, category = str(item["image_id"]), str(item["category_id"])
         if image not in by_id:
+            if image in passed_over:
+                continue
             raise InputError(f"{path}: image_id {image} is not in {where}")
-        if category not in by_id[image].category_ids:
-            raise InputError(f"{path}: category_id {category!r} is not in {where}")
+        if category not in labels:
+            raise InputError(f"{path}: category_id {category} is not in {where}")
         x, y, width, height = map(float, item["bbox"])
-        label = by_id[image].category_ids[category]
-        rows[image].append([x, y, x + width, y + height, float(item["score"]), label])
+        rows[image].append([x, y, x + width, y + height, float(item["score"]), labels[category]])
     tables = [np.array(found).reshape(-1, 6) for found in rows.values()]
     if not all(np.isfinite(table).all() for table in tables):
         raise ValueError("a box or score is not a finite number")

@@ -1,37 +1,137 @@
-"""Annotation readers. Each has `recognises(path)` and `read(...)`, and gives the same records."""
+"""Annotation readers. Each has `find(path)` and `read(path, problems)`, and gives entries."""
 
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kdet.errors import InputError
-from kdet.pipelines.formats import coco, voc, yolo
+from kdet.evaluation.names import pair_names
+from kdet.pipelines.files import is_visible
+from kdet.pipelines.formats import coco, table, tfrecord, voc, yolo
+from kdet.pipelines.formats.checking import check_part
 from kdet.pipelines.formats.dataset import Dataset
-from kdet.pipelines.formats.records import Notes
-from kdet.reading import StrPath
+from kdet.pipelines.formats.layout import split_of
+from kdet.pipelines.formats.problems import NOT_USED, REFUSED, UNLABELLED, Problems
+from kdet.pipelines.formats.records import UNSPLIT, Annotations, Part
+from kdet.pipelines.scan import scan_images
+from kdet.reading import FileError, StrPath
 
-READERS = {"YOLO": yolo, "VOC": voc, "COCO": coco}
+READERS = {"YOLO": yolo, "VOC": voc, "COCO": coco, "CSV": table, "TFRecord": tfrecord}
 
 
-def load_dataset(data: Dataset | StrPath, need_images: bool = True) -> Dataset:
-    """Read the VOC, COCO or YOLO dataset at a path. A `Dataset` passes through.
+def load_dataset(
+    data: Dataset | StrPath, need_images: bool = True, val_data: StrPath | None = None
+) -> Dataset:
+    """Read and check the dataset at a path, in any format. A `Dataset` passes through.
 
-    Without `need_images`, a COCO file is read even if its images are absent.
+    Without `need_images`, a COCO file is read even if its images are absent. `val_data` is a
+    second dataset, which supplies "val".
     """
-    if isinstance(data, Dataset):
+    if isinstance(data, Dataset) and val_data is None:
         return data
-    path = Path(data)
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
-    name = next((name for name, reader in READERS.items() if reader.recognises(path)), None)
-    if name is None:
-        raise InputError(
-            f"{path}: not a dataset that kdet knows. Expected a data.yaml (YOLO), "
-            "Annotations/*.xml beside JPEGImages (VOC), or JSON annotations (COCO)"
-        )
-    notes = Notes()
-    dataset = Dataset.from_annotations(path, name, READERS[name].read(path, notes, need_images))
-    if need_images:
-        trained = {record.path for record in dataset.splits["train"]}
-        for record in dataset.splits["val"]:
-            notes.add("Images in both train and val", record.path, record.path in trained)
-    notes.report()
+    dataset = inspect_dataset(
+        data.path if isinstance(data, Dataset) else data, need_images, val_data
+    )
+    dataset.problems.report()
     return dataset
+
+
+def inspect_dataset(
+    data: StrPath, need_images: bool = True, val_data: StrPath | None = None
+) -> Dataset:
+    """Like `load_dataset`, but mistakes in the files are only listed, in `problems`."""
+    path, problems = Path(data), Problems()
+    with _without_collection():
+        format, (names, parts) = _read(path, problems)
+        labels = {name: label for label, name in enumerate(names)}
+        if val_data is not None:
+            other = _read(Path(val_data), problems, names)[1]
+            parts = _with_validation(parts, other.splits, path, Path(val_data), problems)
+            for name, label in zip(
+                other.class_names, pair_names(other.class_names, names), strict=True
+            ):
+                labels[name] = label if label >= 0 else len(names)
+                names = names + [name] * (label < 0)
+
+        images = (entry.image for part in parts.values() for entry in part.entries)
+        scans = scan_images(images, path) if need_images or format != "COCO" else None
+        splits, left_out = {}, {}
+        for name, part in parts.items():
+            splits[name], left_out[name] = check_part(part, labels, scans, problems)
+            if not splits[name] and left_out[name] and name != "test":
+                first = left_out[name][0]
+                cause = f"none of its images can be read; the first should be {first.image}"
+                problems.refuse(first.source, cause)
+        dataset = Dataset.from_splits(path, format, names, splits, left_out, problems)
+    boxed = any(len(record.truth.labels) for records in splits.values() for record in records)
+    if REFUSED not in problems.by_kind() and not boxed:
+        problems.refuse(path, f"no boxes were found in this {format} dataset")
+    return dataset
+
+
+def recognise(path: Path) -> tuple[Path, dict[str, Path]]:
+    """The dataset's own folder or file, and a file of each format there, the preferred first."""
+    if not os.path.exists(path):
+        raise FileError(path, "no such file or folder")
+    found = {name: files[0] for name, reader in READERS.items() if (files := reader.find(path))}
+    inside = [path / name for name in os.listdir(path) if is_visible(name)] if path.is_dir() else []
+    if len(inside) == 1 and inside[0].is_dir() and split_of(inside[0].name) == UNSPLIT:
+        with suppress(FileError):  # an archive unpacks into a folder of its own
+            return recognise(inside[0])
+    if not found:
+        raise FileError(
+            path,
+            "not a dataset that kdet knows. Expected YOLO labels with a data.yaml or classes.txt, "
+            "VOC XML files, COCO JSON, a CSV file of boxes, or TFRecords",
+        )
+    return path, found
+
+
+def _read(path: Path, problems: Problems, names: Sequence[str] = ()) -> tuple[str, Annotations]:
+    path, found = recognise(path)
+    format, *others = found
+    for other in others:
+        message = (
+            f"these {other} labels are not used; the {format} labels are, as in {found[format]}"
+        )
+        problems.add(NOT_USED, found[other], message)
+    annotations = Annotations([], {})
+    with problems.collecting():
+        extra = [names] * (format == "YOLO")
+        annotations = READERS[format].read(path, problems, *extra)
+    test = annotations.splits.get("test")
+    if test and len(annotations.splits) > 1 and not any(entry.objects for entry in test.entries):
+        images = {str(entry.image) for entry in annotations.splits.pop("test").entries}
+        problems[:] = [p for p in problems if p.kind != UNLABELLED or p.file not in images]
+        if images:
+            kind = "Test splits passed over for having no annotations"
+            problems.add(kind, path, "the test split has no annotations; passed over")
+    return format, annotations
+
+
+def _with_validation(
+    own: dict[str, Part], other: dict[str, Part], path: Path, val_path: Path, problems: Problems
+) -> dict[str, Part]:
+    """The training set of `own`, and the validation set of `other` or else its only set."""
+    train = next((name for name in ("train", UNSPLIT, "val", "test") if name in own), None)
+    val = next((name for name in ("val", UNSPLIT, "test", "train") if name in other), None)
+    if train is None or val is None:
+        problems.refuse(val_path if train else path, "has no labelled images")
+        return {}
+    if "val" in own and train != "val":
+        problems.add(NOT_USED, path, f"its own val split is not used; {val_path} is")
+    parts = {"train": own[train], "val": other[val]}
+    return parts | ({"test": own["test"]} if "test" in own and train != "test" else {})
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's cycle collector would go over a million new objects again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,121 +1,123 @@
 """COCO JSON: one file, or a folder with a file for each split."""
 
-import math
+import json
 import re
+from collections.abc import Iterable
+from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
-from kdet.errors import InputError
-from kdet.pipelines.files import read_json
-from kdet.pipelines.formats.records import UNSPLIT, Annotations, Notes, Object, Record, make_truth
-from kdet.pipelines.image_files import upright_size
-from kdet.reading import reading
-
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+from kdet.pipelines.formats.layout import annotation_files, file_per_split, head, locate_images
+from kdet.pipelines.formats.problems import Problems
+from kdet.pipelines.formats.records import Annotations, Entry, Object, Part
+from kdet.reading import FileError, read_bytes, reading
 
 
-def recognises(path: Path) -> bool:
-    return bool(_json_files(path))
+def find(path: Path) -> list[Path]:
+    def fits(file: Path) -> bool:
+        if file.name.startswith(("captions_", "image_info_")):
+            return False
+        is_object = re.search(rb'"(images|annotations|categories)"\s*:\s*\[', head(file))
+        return bool(is_object or re.match(r"instances_(?!.*results)|_annotations", file.name))
+
+    files = annotation_files(path, {".json"}, fits)
+    # COCO's own download has keypoints and stuff beside the instances.
+    return [file for file in files if file.name.startswith("instances")] or files
 
 
-def read(path: Path, notes: Notes, need_images: bool) -> Annotations:
-    documents = {file: read_json(file) for file in _json_files(path)}
-    documents = {f: d for f, d in documents.items() if isinstance(d, dict) and "images" in d}
-    if not documents:
-        raise InputError(f'{path}: no COCO annotations: expected a JSON object with "images"')
-    files: dict[str, Path] = {}
-    for file in documents:
-        first = files.setdefault(_split_name(file, path), file)
-        if first != file or (UNSPLIT in files and len(files) > 1):
-            other = first if first != file else next(iter(files.values()))
-            raise InputError(
-                f"{path}: cannot tell which splits {other} and {file} are; "
-                "put train, val or test in their names, or pass one file"
-            )
-
-    labels: dict[str, int] = {}  # grows with each file, so that ids may differ between them
+def read(path: Path, problems: Problems) -> Annotations:
     splits = {}
-    for name in sorted(files, key=lambda name: name != "train"):
-        if name == "test" and len(files) > 1 and not documents[files[name]].get("annotations"):
-            notes.add("Test splits passed over for having no annotations", files[name])
-            continue
-        with reading(files[name], "COCO JSON"):
-            splits[name] = _records(files[name], documents[files[name]], labels, notes, need_images)
-    return Annotations(list(labels), splits)
+    for name, file in file_per_split(find(path), path, problems).items():
+        with problems.collecting():
+            splits[name] = _read_file(file, name, problems)
+    return Annotations.from_categories(splits)
 
 
-def _json_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path] if path.suffix.lower() == ".json" else []
-    files = [*path.glob("*.json"), *path.glob("[Aa]nnotations/*.json")]
-    files += [f for f in path.glob("*/*.json") if f.parent.name.lower() in _SPLIT_WORDS]
-    files = [file for file in files if not file.name.startswith(".")]
-    # COCO's own download has captions and keypoints beside the instances.
-    return sorted([file for file in files if file.name.startswith("instances")] or files)
+def _read_file(file: Path, split: str, problems: Problems) -> Part:
+    data = read_bytes(file)
+    with reading(file, "JSON"):
+        document = json.loads(data, object_hook=_without_outline)
+    if not isinstance(document, dict) or "images" not in document:
+        raise FileError(file, 'no COCO annotations: expected a JSON object with "images"')
+    with reading(file, "COCO JSON"):
+        if split == "test" and not document.get("annotations"):
+            document = {"categories": [], **document, "annotations": []}
+        listed, images, items = (document[key] for key in ("categories", "images", "annotations"))
+        categories = _categories(listed, items)
+        # Ids pair as text, since exports mix 7 and "7".
+        names = {str(key): name for key, name in categories.items()}
+        objects: dict[str, list[Object]] = {str(image["id"]): [] for image in images}
+        if len(objects) < len(images):
+            raise FileError(file, "two images have the same id")
+        for item, line in zip(items, _lines(data, b"bbox", len(items)), strict=True):
+            try:
+                objects[str(item["image_id"])].append(_object(item, names, line))
+            except (KeyError, TypeError, ValueError):
+                problems.refuse(file, _mistake(item, objects, names), line)
 
-
-def _split_name(file: Path, root: Path) -> str:
-    place = file.name if file == root else str(file.relative_to(root))
-    words = re.findall("[a-z]+", place.lower())
-    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), UNSPLIT)
-
-
-def _records(
-    file: Path, document: dict[str, Any], labels: dict[str, int], notes: Notes, need_images: bool
-) -> list[Record]:
-    category_ids = {
-        category["id"]: labels.setdefault(str(category["name"]), len(labels))
-        for category in sorted(document["categories"], key=lambda category: category["id"])
-    }
-    images = document["images"]
-    objects: dict[int | str, list[Object]] = {image["id"]: [] for image in images}
-    if len(objects) < len(images):
-        raise InputError(f"{file}: two images have the same id")
-    for item in document["annotations"]:
-        for key, known in (("image_id", objects), ("category_id", category_ids)):
-            if item[key] not in known:
-                raise InputError(
-                    f"{file}: annotation {item.get('id')} has the unknown {key} {item[key]!r}"
-                )
-        if len(item["bbox"]) != 4:
-            raise InputError(f"{file}: the bbox of annotation {item.get('id')} is not 4 numbers")
-        x, y, width, height = map(float, item["bbox"])
-        objects[item["image_id"]].append(
-            Object(
-                (x, y, x + width, y + height),
-                category_ids[item["category_id"]],
-                crowd=bool(int(item.get("iscrowd") or 0)),
-                area=item.get("area"),
+        files = [
+            str(image.get("file_name") or image.get("coco_url") or image["id"]) for image in images
+        ]
+        paths = locate_images(file, split, files)
+        entries = [
+            Entry(paths[name], image["id"], file, objects[str(image["id"])], _size(image), line)
+            for image, name, line in zip(
+                images, files, _lines(data, b"file_name", len(images)), strict=True
             )
+        ]
+    return Part(entries, categories)
+
+
+def _without_outline(item: dict[str, Any]) -> dict[str, Any]:
+    """Outlines are nine tenths of COCO's file, and would take 2 GB."""
+    item.pop("segmentation", None)
+    return item
+
+
+def _lines(data: bytes, key: bytes, count: int) -> Iterable[int | None]:
+    """The line of each of `count` objects, if just those have `key`."""
+    if data.find(b"\n", 0, -2) < 0:
+        return repeat(1, count)
+    starts = [match.start() for match in re.finditer(b'"%s"\\s*:' % key, data)]
+    if len(starts) != count:
+        return repeat(None, count)
+    breaks = accumulate(data.count(b"\n", *span) for span in pairwise([0, *starts]))
+    return [line + 1 for line in breaks]
+
+
+def _categories(listed: list[dict[str, Any]], items: list[dict[str, Any]]) -> dict[int | str, str]:
+    categories: dict[int | str, str] = {}
+    groups = {category.get("supercategory") for category in listed}
+    for category in sorted(listed, key=lambda c: (len(str(c["id"])), str(c["id"]))):
+        key, name = category["id"], str(category["name"]).strip()
+        # Roboflow lists the name of the whole group as a first category, which has no boxes.
+        is_group = category.get("supercategory") == "none" and name in groups
+        if is_group and not any(str(item.get("category_id")) == str(key) for item in items):
+            continue
+        if categories.setdefault(key, name) != name:
+            raise ValueError(f"{categories[key]!r} and {name!r} have the same id")
+    return categories
+
+
+def _size(image: dict[str, Any]) -> tuple[float, float]:
+    return float(image.get("height") or 0), float(image.get("width") or 0)
+
+
+def _object(item: dict[str, Any], names: dict[str, str], line: int | None) -> Object:
+    x, y, width, height = map(float, item["bbox"] if isinstance(item["bbox"], list) else ())
+    crowd, difficult = bool(int(item.get("iscrowd") or 0)), bool(int(item.get("difficult") or 0))
+    name, area = names[str(item["category_id"])], float(item.get("area") or 0)
+    return Object(x, y, x + width, y + height, name, line, crowd, difficult, area)
+
+
+def _mistake(item: dict[str, Any], images: dict[str, Any], names: dict[str, str]) -> str:
+    which = f"annotation {item.get('id')}"
+    if str(item.get("image_id")) not in images:
+        return f"{which} has the unknown image_id {item.get('image_id')!r}"
+    if str(category := item.get("category_id")) not in names:
+        return (
+            f"{which} has the unknown category_id {category!r}; "
+            "do the annotations and the categories count from different numbers?"
         )
-
-    folder = _image_folder(file, images[0]["file_name"]) if need_images and images else file.parent
-    records = []
-    for image in images:
-        path = folder / image.get("file_name", "")
-        where = f"{file}, image {image['id']}"
-        size = (int(image.get("height") or 0), int(image.get("width") or 0))
-        if need_images:
-            stated, size = size, upright_size(path)
-            notes.check_size(stated, size, where)
-        limits = (size[0] or math.inf, size[1] or math.inf)
-        truth = make_truth(objects[image["id"]], limits, where, notes)
-        records.append(Record(path, size, truth, image["id"], category_ids))
-    return records
-
-
-def _image_folder(file: Path, first_image: str) -> Path:
-    own_name = file.stem.removeprefix("instances_")  # val2017
-    roots = (file.parent, file.parent.resolve().parent)
-    places = (own_name, f"images/{own_name}", f"{own_name}/images", "", "images", "data")
-    for folder in (root / place for root in roots for place in places):
-        if (folder / first_image).is_file():
-            return folder
-    raise InputError(
-        f"{file}: cannot find its image {first_image}; expected it beside the file, "
-        f"or in a folder named {own_name} or images there or one level up"
-    )
+    values = {key: item[key] for key in ("bbox", "area", "iscrowd") if key in item}
+    return f"{which} needs a bbox of 4 numbers, and numbers for area and iscrowd: {values!s:.200}"

@@ -1,21 +1,26 @@
 """A dataset's splits, and fitting its classes to a model's."""
 
 import hashlib
+import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from kdet.errors import InputError
 from kdet.evaluation.names import pair_names
-from kdet.pipelines.formats.records import UNSPLIT, Annotations, Record
+from kdet.pipelines.formats.problems import Problems
+from kdet.pipelines.formats.records import UNSPLIT, Entry, Record
 
 log = logging.getLogger(__name__)
 
 VAL_SHARE = 0.2
 MAX_VAL_IMAGES = 5000
+
+SHARED = "Images shared between splits"
+NOT_TRAINED_ON = "Images in both train and val, left out of training"
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,44 +30,53 @@ class Dataset:
     class_names: list[str]
     splits: dict[str, list[Record]]
     divided: str | None = None  # the set that kdet cut into "train" and "val", if it had to
+    stated: dict[str, list[Record]] = field(default_factory=dict)  # the splits before that
+    left_out: dict[str, list[Entry]] = field(default_factory=dict)  # missing or damaged images
+    problems: Problems = field(default_factory=Problems)
 
     @classmethod
-    def from_annotations(cls, path: Path, format: str, annotations: Annotations) -> "Dataset":
-        splits = {name: records for name, records in annotations.splits.items() if records}
-        boxes = [
-            r.truth.boxes for records in splits.values() for r in records if r.truth.boxes.size
-        ]
-        if not boxes:
-            raise InputError(f"{path}: no boxes were found in this {format} dataset")
-        if all(part.max() <= 1.5 for part in boxes):
-            raise InputError(f"{path}: the boxes are fractions of the image; {format} needs pixels")
-        if {"train", "val"} <= splits.keys():
-            return cls(path, format, annotations.class_names, splits)
-        divided = next(name for name in ("train", "val", UNSPLIT, "test") if name in splits)
-        pool = splits[divided]
-        # Ranking by a hash of the name gives the same split on every machine and with every
-        # --seed, and nearly the same one after images are added. Roboflow's augmented copies,
-        # photo.rf.<hash>.jpg, stay together.
-        keys = [_digest(record.path.name.partition(".rf.")[0]) for record in pool]
-        ranked = sorted(set(keys))
-        held_out = set(ranked[: min(max(round(VAL_SHARE * len(ranked)), 1), MAX_VAL_IMAGES)])
-        splits["val"] = [r for r, key in zip(pool, keys, strict=True) if key in held_out]
-        splits["train"] = [r for r, key in zip(pool, keys, strict=True) if key not in held_out]
-        splits[UNSPLIT] = pool
-        return cls(path, format, annotations.class_names, splits, divided)
+    def from_splits(
+        cls,
+        path: Path,
+        format: str,
+        class_names: list[str],
+        splits: dict[str, list[Record]],
+        left_out: dict[str, list[Entry]],
+        problems: Problems,
+    ) -> "Dataset":
+        splits = {name: records for name, records in splits.items() if records}
+        if UNSPLIT in splits and "val" in splits and "train" not in splits:
+            splits["train"], left_out["train"] = splits.pop(UNSPLIT), left_out.pop(UNSPLIT)
+        stated = dict(splits)
+        _note_shared(splits, problems)
+        divided = None
+        if splits and not {"train", "val"} <= splits.keys():
+            divided = next(name for name in ("train", "val", UNSPLIT, "test") if name in splits)
+            splits[UNSPLIT] = splits[divided]
+            splits["train"], splits["val"] = _divide(splits[UNSPLIT])
+        return cls(path, format, class_names, splits, divided, stated, left_out, problems)
 
     def __repr__(self) -> str:
         sizes = ", ".join(
             f"{len(self.splits[n])} {n}" for n in ("train", "val", "test") if n in self.splits
         )
         how = " (a seeded split)" if self.divided else ""
+        empty = sum(not len(r.truth.labels) for records in self.stated.values() for r in records)
+        counts = {"without objects": empty, "left out": sum(map(len, self.left_out.values()))}
+        how += "".join(f", {count} {what}" for what, count in counts.items() if count)
         return f"{self.path}: {self.format}, {len(self.class_names)} classes, {sizes} images{how}"
 
     def split(self, name: str) -> list[Record]:
+        """A split's records. "train" comes without copies of "val" images, unless all are."""
         if not self.splits.get(name):
             present = ", ".join(name for name, records in self.splits.items() if records)
             raise InputError(f"{self.path}: there are no {name} images; it has {present}")
-        return self.splits[name]
+        return _without(self.splits[name], self.splits["val"] if name == "train" else [])
+
+    def unreadable(self, name: str) -> list[Entry]:
+        """The images that were left out of a split, or of the set that it was cut from."""
+        source = self.divided if name in ("train", "val", UNSPLIT) else None
+        return self.left_out.get(source or name, [])
 
     def evaluation_split(self, name: str, trained_on: str = "") -> list[Record]:
         """Like `split`, but never silent about images that the model trained on.
@@ -104,6 +118,41 @@ class Dataset:
                 f"the model's classes are {_some(class_names)}"
             )
         return [replace(r, truth=r.truth._replace(labels=table[r.truth.labels])) for r in records]
+
+
+def _divide(pool: list[Record]) -> tuple[list[Record], list[Record]]:
+    """Train and val. Ranking by a hash of the name gives the same split on every machine and
+    with every --seed, and nearly the same one after images are added.
+
+    Copies of a file stay together, and so do Roboflow's augmented ones, photo.rf.<hash>.jpg.
+    """
+    own = [_digest(record.path.name.partition(".rf.")[0]) for record in pool]
+    first: dict[str, str] = {}
+    keys = [first.setdefault(r.digest or key, key) for r, key in zip(pool, own, strict=True)]
+    keys = keys if len(first) > 1 else own
+    ranked = sorted(set(keys))
+    held_out = set(ranked[: min(max(round(VAL_SHARE * len(ranked)), 1), MAX_VAL_IMAGES)])
+    pairs = list(zip(pool, keys, strict=True))
+    return [r for r, k in pairs if k not in held_out], [r for r, k in pairs if k in held_out]
+
+
+def _without(records: list[Record], others: list[Record]) -> list[Record]:
+    """With nothing left to learn from, the overlap is meant, as in a test of overfitting."""
+    taken = {record.digest for record in others} - {""}
+    rest = [record for record in records if record.digest not in taken]
+    return rest if any(len(record.truth.labels) for record in rest) else records
+
+
+def _note_shared(splits: dict[str, list[Record]], problems: Problems) -> None:
+    train = splits.get("train", [])
+    spared = len(_without(train, splits.get("val", []))) < len(train)
+    for (name, records), (later, others) in itertools.combinations(splits.items(), 2):
+        paths = {record.digest: record.path for record in records if record.digest}
+        dropped = spared and {name, later} == {"train", "val"}
+        for record in (record for record in others if record.digest in paths):
+            message = f"this {later} image is shared with {name}, as {paths[record.digest]}"
+            message += "; it is left out of training" * dropped
+            problems.add(NOT_TRAINED_ON if dropped else SHARED, record.path, message)
 
 
 def image_key(record: Record) -> str:

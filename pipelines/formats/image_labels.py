@@ -1,12 +1,16 @@
 """Images that have only a class: one folder for each class, as for a classifier."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kdet.errors import InputError
 from kdet.evaluation.names import pair_names
-from kdet.pipelines.formats.records import Notes, Record, make_truth
-from kdet.pipelines.image_files import find_images, upright_size
+from kdet.pipelines.formats.checking import check_part
+from kdet.pipelines.formats.problems import Problems
+from kdet.pipelines.formats.records import Entry, Part, Record
+from kdet.pipelines.image_files import find_images
+from kdet.pipelines.scan import scan_images
 from kdet.reading import StrPath
 
 
@@ -25,10 +29,10 @@ def image_label_records(root: StrPath, class_names: Sequence[str]) -> list[Recor
     images = labelled_images(root)
     folders = list(dict.fromkeys(images.values()))
     labels = dict(zip(folders, pair_names(folders, class_names), strict=True))
-    nothing = make_truth([], (1, 1), root, Notes())
-    records = []
-    for image, name in images.items():
-        if labels[name] < 0:
+    for name, label in labels.items():
+        if label < 0:
             raise InputError(f"{Path(root, name)}: the model has no class {name!r}")
-        records.append(Record(image, upright_size(image), nothing, image.stem, {}, labels[name]))
-    return records
+    part, problems = Part([Entry(image, image.stem, image) for image in images], {}), Problems()
+    records, _ = check_part(part, {}, scan_images(images, Path(root)), problems)
+    problems.report()
+    return [replace(record, image_label=labels[images[record.path]]) for record in records]

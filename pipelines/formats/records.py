@@ -1,20 +1,18 @@
-"""What every reader gives, and the checks that every box goes through."""
+"""What a reader gives, as the files state it, and the checked records that are made from it."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from kdet.errors import InputError
-from kdet.evaluation.types import Truth, box_areas
-
-log = logging.getLogger(__name__)
+from kdet.evaluation.types import Truth
+from kdet.reading import MB
 
 UNSPLIT = "all"  # the name of a set of images that the dataset assigns to no split
+
+MAX_BOXES = 20_000  # in one image
+MAX_LABEL_BYTES = 16 * MB  # of one image's XML or text file
+TOO_MANY_BOXES = f"more than the limit of {MAX_BOXES:,} boxes in one image"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,68 +25,62 @@ class Record:
     image_id: int | str  # how a COCO results file refers to the image
     category_ids: Mapping[int | str, int]  # and to each class: id to label
     image_label: int = -1  # the class of an image that has a label in place of boxes
-
-
-class Annotations(NamedTuple):
-    class_names: list[str]
-    splits: dict[str, list[Record]]  # any of "train", "val", "test", or only UNSPLIT
+    digest: str = ""  # of the image file's bytes
 
 
 class Object(NamedTuple):
     """One box as a file states it."""
 
-    box: Sequence[float]
-    label: int
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+    name: str
+    line: int | None = None
     crowd: bool = False
     difficult: bool = False
-    area: float | None = None
+    area: float = 0.0  # of the mask, if known
 
 
-@dataclass
-class Notes:
-    """Counts what reading changed or assumed, so that none of it is silent."""
+class Entry(NamedTuple):
+    """One image as the files state it. It need not exist."""
 
-    places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-
-    def add(self, what: str, where: object, count: int = 1) -> None:
-        if count:
-            self.places[what] += [str(where)] * count
-
-    def report(self) -> None:
-        for what, places in self.places.items():
-            distinct = list(dict.fromkeys(places))
-            shown = ", ".join(distinct[:2]) + (", ..." if len(distinct) > 2 else "")
-            log.warning("%s: %d (%s)", what, len(places), shown)
-
-    def check_size(self, stated: tuple[float, float], real: tuple[int, int], where: object) -> None:
-        if all(stated) and stated != real:
-            self.add("Images whose stated size is wrong; the real size is used", where)
+    image: Path
+    image_id: int | str
+    source: Path  # the file that holds its objects
+    objects: Sequence[Object] = ()
+    size: tuple[float, float] = (0, 0)  # height and width, if stated
+    line: int | None = None
 
 
-def make_truth(
-    objects: Sequence[Object], size: tuple[float, float], where: object, notes: Notes
-) -> Truth:
-    """Clip `objects` to an image of `size`, and drop those with no area."""
-    stated = np.array([item.box for item in objects], float).reshape(-1, 4)
-    if not np.isfinite(stated).all():
-        raise InputError(f"{where}: a box has a coordinate that is not a finite number")
-    boxes = np.clip(stated, 0, (size[1], size[0]) * 2)
-    areas = box_areas(boxes)
-    has_area = areas > 0
-    # Less than a pixel is rounding, or a 0 in a file that counts from 1.
-    overhanging = has_area & (np.abs(boxes - stated) > 1).any(axis=1)
-    notes.add("Boxes clipped to the image", where, int(overhanging.sum()))
-    notes.add("Boxes dropped for having no area in the image", where, int((~has_area).sum()))
-    truth = Truth(
-        boxes,
-        np.array([item.label for item in objects], np.int32),
-        np.array([item.crowd for item in objects], bool),
-        np.array([item.difficult for item in objects], bool),
-        np.array([item.area or area for item, area in zip(objects, areas, strict=True)], float),
-    )
-    return truth.select(has_area)
+class Part(NamedTuple):
+    """One split."""
+
+    entries: list[Entry]
+    categories: Mapping[int | str, str]  # the ids that results use, and their class names
+    fractions: bool = False  # boxes are fractions of the image
+    ignores_exif: bool = False  # the format's own tools show pixels as they are stored
 
 
-def ids_from_zero(class_names: Sequence[str]) -> dict[int | str, int]:
+class Annotations(NamedTuple):
+    class_names: list[str]
+    splits: dict[str, Part]  # any of "train", "val", "test" and UNSPLIT
+
+    @classmethod
+    def from_categories(cls, splits: dict[str, Part]) -> "Annotations":
+        """One class list by name, since ids may differ between splits."""
+        names = (name for part in splits.values() for name in part.categories.values())
+        return cls(list(dict.fromkeys(names)), splits)
+
+
+def ids_from_zero(class_names: Sequence[str]) -> dict[int | str, str]:
     """Category ids for formats that have none."""
-    return {label: label for label in range(len(class_names))}
+    return dict(enumerate(class_names))
+
+
+def number(text: str) -> float:
+    """With a decimal point or a decimal comma."""
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        raise ValueError(f"{text[:40]!r} is not a number") from None

@@ -1,116 +1,189 @@
-"""PASCAL VOC: Annotations/*.xml, JPEGImages/ and optionally ImageSets/Main/."""
+"""PASCAL VOC: an XML file for each image, beside it or in a folder of its own."""
 
-from collections.abc import Callable
+import os
+import re
+from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
-from xml.etree import ElementTree
 
-from kdet.errors import InputError
 from kdet.pipelines.files import visible_files
-from kdet.pipelines.formats.records import (
-    UNSPLIT,
-    Annotations,
-    Notes,
-    Object,
-    Record,
-    ids_from_zero,
-    make_truth,
+from kdet.pipelines.formats.layout import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    above,
+    head,
+    loose,
+    path_parts,
+    split_of,
+    subfolders,
 )
-from kdet.pipelines.image_files import find_images, upright_size
-from kdet.reading import numbered_lines, reading
+from kdet.pipelines.formats.problems import NOT_USED, UNLABELLED, Problems
+from kdet.pipelines.formats.records import UNSPLIT, Annotations, Entry, Part, ids_from_zero
+from kdet.pipelines.formats.voc_xml import Document, parse
+from kdet.pipelines.image_files import SUFFIXES, find_images
+from kdet.reading import numbered_lines
 
 
-class _File(NamedTuple):
-    size: tuple[float, float]
-    objects: list[tuple[str, list[float], bool]]  # name, box, difficult
+def find(path: Path) -> list[Path]:
+    """The first XML file of each set."""
+    firsts = (next(filter(_is_voc, _xml_files(root, 2)), None) for root in _roots(path))
+    return [file for file in firsts if file]
 
 
-def recognises(path: Path) -> bool:
-    return bool(_annotation_files(path))
+def read(path: Path, problems: Problems) -> Annotations:
+    splits: dict[str, list[Entry]] = defaultdict(list)
+    for root in _roots(path):
+        for name, entries in _read_set(root, problems).items():
+            splits[name] += entries
+    names = sorted({item.name for split in splits.values() for e in split for item in e.objects})
+    if (order := path / "labels.txt").is_file():
+        listed = dict.fromkeys(name for _, name in numbered_lines(order))
+        names = list(listed) if listed.keys() >= {*names} else names
+    return Annotations(names, {name: Part(e, ids_from_zero(names)) for name, e in splits.items()})
 
 
-def read(root: Path, notes: Notes, need_images: bool) -> Annotations:
-    xml_files = _annotation_files(root)
-    images = _by_stem(_subfolder(root, "jpegimages", "images"), find_images)
-    stems = _splits(root / "ImageSets" / "Main") or {UNSPLIT: sorted({*xml_files, *images})}
-    listed = {stem for split in stems.values() for stem in split}
-    for stem in sorted(xml_files.keys() - listed):
-        notes.add("Annotated images left out because no split lists them", xml_files[stem])
-
-    files = {stem: _parse(xml_files[stem]) for stem in sorted(listed & xml_files.keys())}
-    class_names = sorted({name for file in files.values() for name, _, _ in file.objects})
-    labels = {name: label for label, name in enumerate(class_names)}
-    category_ids = ids_from_zero(class_names)
-
-    def record(stem: str) -> Record:
-        where = xml_files.get(stem, root / "ImageSets" / "Main")
-        if stem not in images:
-            raise InputError(f"{where}: there is no image named {stem} in {root / 'JPEGImages'}")
-        size = upright_size(images[stem])
-        if stem not in files:
-            notes.add("Images with no annotation file, taken as background", images[stem])
-        file = files.get(stem, _File(size, []))
-        notes.check_size(file.size, size, where)
-        objects = [Object(box, labels[name], difficult=hard) for name, box, hard in file.objects]
-        truth = make_truth(objects, size, where, notes)
-        return Record(images[stem], size, truth, stem, category_ids)
-
-    return Annotations(class_names, {name: [*map(record, split)] for name, split in stems.items()})
+def _roots(path: Path) -> list[Path]:
+    """The years of a VOCdevkit, or else the one set."""
+    if not path.is_dir():
+        return []
+    if path.resolve().name.lower() in LABEL_FOLDERS and not find_images(path):
+        return [above(path)]
+    patterns = ("VOC*/Annotations", "VOCdevkit/*/Annotations", "*/ImageSets")
+    years = sorted({folder.parent for pattern in patterns for folder in path.glob(pattern)})
+    return [path] if _subfolder(path, "annotations") or not years else years
 
 
-def _subfolder(root: Path, *names: str) -> Path | None:
-    present = {p.name.lower(): p for p in root.iterdir() if p.is_dir()} if root.is_dir() else {}
-    return next((present[name] for name in names if name in present), None)
+def _subfolder(root: Path, name: str) -> Path | None:
+    return next((folder for folder in subfolders(root) if folder.name.lower() == name), None)
 
 
-def _annotation_files(root: Path) -> dict[str, Path]:
-    return _by_stem(_subfolder(root, "annotations"), lambda path: visible_files(path, {".xml"}))
+def _xml_files(root: Path, depth: int | None = None) -> list[Path]:
+    own = _subfolder(root, "annotations")
+    return (own and visible_files(own, {".xml"}, depth)) or visible_files(root, {".xml"}, depth)
 
 
-def _by_stem(folder: Path | None, find: Callable[[Path], list[Path]]) -> dict[str, Path]:
-    if folder is None:
-        return {}
-    found: dict[str, Path] = {}
-    for path in find(folder):
-        first = found.setdefault(path.relative_to(folder).with_suffix("").as_posix(), path)
-        if first != path:
-            raise InputError(f"{path}: {first.name} has the same stem, so annotations fit both")
-    return found
+def _is_voc(file: Path) -> bool:
+    return bool(re.search(rb"<annotation[\s>/]|<!DOCTYPE annotation", head(file, 4096)))
 
 
-def _splits(folder: Path) -> dict[str, list[str]]:
+def _key(path: Path, root: Path) -> str:
+    """The same for train/images/a.JPG, images/train/a.png and annotations/train/a.xml."""
+    *folders, name = path.parts[len(root.parts) :]
+    kept = [folder for folder in folders if folder.lower() not in IMAGE_FOLDERS + LABEL_FOLDERS]
+    return "/".join([*kept, os.path.splitext(name)[0]])
+
+
+def _read_set(root: Path, problems: Problems) -> dict[str, list[Entry]]:
+    images = find_images(_subfolder(root, "jpegimages") or root)
+    files = _xml_files(root)
+    label_folders = {file.parent for file in files if _is_voc(file)}
+    documents = {}
+    for file in (file for file in files if file.parent in label_folders):
+        documents[file] = Document("", (0, 0), None, [])
+        with problems.collecting():
+            documents[file] = parse(file, problems)
+
+    entries: dict[Path, Entry] = {}
+    for file, image in _pairs(documents, images, root, problems).items():
+        _, size, line, objects = documents[file]
+        entry = Entry(image, _key(file, root), file, objects, size, line)
+        if (first := entries.setdefault(image, entry)) is not entry:
+            problems.add(NOT_USED, file, f"not used; {first.source} labels the same image")
+    # Other folders hold masks, drawn copies or images that are still to be labelled.
+    image_folders = {image.parent for image in entries}
+    for image in images:
+        if image not in entries and image.parent in image_folders:
+            entries[image] = Entry(image, _key(image, root), image)
+
+    splits = _divide(sorted(entries.values(), key=lambda e: str(e.image_id)), root, problems)
+    for entry in (entry for split in splits.values() for entry in split):
+        if entry.source == entry.image:
+            problems.add(UNLABELLED, entry.image, "has no XML file; taken as background")
+    return splits
+
+
+def _pairs(
+    documents: dict[Path, Document], images: list[Path], root: Path, problems: Problems
+) -> dict[Path, Path]:
+    """Each XML file's image: that of the same name, or else the one that its <filename> gives."""
+    by_key, by_stem = defaultdict(list), defaultdict(list)
+    for image in images:
+        by_key[loose(_key(image, root))].append(image)
+        by_stem[loose(image.stem)].append(image)
+    taken = {loose(_key(file, root)) for file in documents}
+    own_stems = {loose(file.stem) for file in documents}
+    home = _subfolder(root, "jpegimages") or _subfolder(root, "images")
+
+    def unclaimed(stem: str, file: Path) -> list[Path]:
+        free = [i for i in by_stem.get(loose(stem), []) if loose(_key(i, root)) not in taken]
+        split = split_of(file.parent.relative_to(root))
+        return [i for i in free if split_of(i.parent.relative_to(root)) == split] or free
+
+    def image_of(file: Path, stated: Path) -> Path:
+        options = by_key.get(loose(_key(file, root))) or unclaimed(file.stem, file)
+        if not options and loose(stated.stem) not in own_stems:
+            options = unclaimed(stated.stem, file)
+        if not options:
+            suffix = stated.suffix if stated.suffix.lower() in SUFFIXES else ".jpg"
+            return (home or file.parent) / (file.stem + suffix)
+        fits = [
+            (i.stem == file.stem, i.parent == file.parent, i.name == stated.name) for i in options
+        ]
+        best, *tied = (i for i, fit in zip(options, fits, strict=True) if fit == max(fits))
+        if tied:
+            problems.refuse(file, f"fits both {best} and {tied[0]}, which have the same stem")
+        return best
+
+    return {f: image_of(f, Path(path_parts(d.filename)[-1])) for f, d in documents.items()}
+
+
+def _divide(entries: list[Entry], root: Path, problems: Problems) -> dict[str, list[Entry]]:
+    """By the lists in ImageSets, or else by folder."""
+    splits = defaultdict(list)
+    if not (lists := _lists(root)):
+        for entry in entries:
+            folders = (path.parent.relative_to(root) for path in (entry.image, entry.source))
+            splits[split_of("/".join(map(str, folders)))].append(entry)
+        if "train" in splits:
+            for entry in splits.pop(UNSPLIT, []):
+                problems.add(NOT_USED, entry.source, "not used; the split folders are")
+        return splits
+
+    by_id = {loose(str(entry.image_id)): entry for entry in entries}
+    by_id |= {str(entry.image_id): entry for entry in entries}
+    for name, rows in lists.items():
+        for file, line, stem in rows:
+            missing = Entry(root / "JPEGImages" / f"{stem}.jpg", stem, file, line=line)
+            last = loose(stem.rpartition("/")[2])
+            splits[name].append(
+                by_id.get(stem) or by_id.get(loose(stem)) or by_id.get(last, missing)
+            )
+    listed = {entry.image for split in splits.values() for entry in split}
+    for entry in entries:
+        if entry.image not in listed and entry.source != entry.image:
+            kind = "Annotated images left out because no split lists them"
+            problems.add(kind, entry.source, "no list in ImageSets names it; left out")
+    return splits
+
+
+def _lists(root: Path) -> dict[str, list[tuple[Path, int, str]]]:
+    """For each split: a list file, a line, and the image that it names."""
+
+    def stem(text: str) -> str:
+        base, suffix = os.path.splitext(name := "/".join(path_parts(text)))
+        return base if suffix.lower() in {*SUFFIXES, ".xml"} else name
+
+    sets = _subfolder(root, "imagesets")
+    files = visible_files(_subfolder(sets, "main") or sets, {".txt"}, depth=0) if sets else []
     lists = {
-        name: [line for _, line in numbered_lines(path)]
-        for name in ("train", "val", "test", "trainval")
-        if (path := folder / f"{name}.txt").is_file()
+        "trainval" if file.stem.lower() == "trainval" else split_of(file.stem): [
+            (file, line, stem(text)) for line, text in numbered_lines(file)
+        ]
+        for file in files
+        if file.stem.isalpha() and split_of(file.stem) != UNSPLIT  # not a class's cat_train.txt
     }
     trainval = lists.pop("trainval", [])
     for name, other in (("train", "val"), ("val", "train")):
         if not lists.get(name):
-            taken = set(lists.get(other, []))
-            lists[name] = [stem for stem in trainval if stem not in taken]
-    return {name: stems for name, stems in lists.items() if stems}
-
-
-def _parse(path: Path) -> _File:
-    with reading(path, "VOC XML"):
-        root = ElementTree.parse(path).getroot()
-        if root.tag != "annotation":
-            raise ValueError(f"the root element is <{root.tag}>, not <annotation>")
-        height, width = (float(_text(root, f"size/{side}", "0")) for side in ("height", "width"))
-        objects = []
-        for item in root.findall("object"):
-            corners = (f"bndbox/{key}" for key in ("xmin", "ymin", "xmax", "ymax"))
-            x1, y1, x2, y2 = (float(_text(item, key)) for key in corners)
-            # Corners count from 1 and are inclusive. Two that coincide are a stray click.
-            box = [x1, y1, x2, y2] if (x1, y1) == (x2, y2) else [x1 - 1, y1 - 1, x2, y2]
-            difficult = _text(item, "difficult", "0").lower() in ("1", "true")
-            objects.append((_text(item, "name"), box, difficult))
-    return _File((height, width), objects)
-
-
-def _text(element: ElementTree.Element, key: str, default: str | None = None) -> str:
-    text = element.findtext(key, "").strip() or default
-    if text is None:
-        raise ValueError(f"an <{element.tag}> has no <{key}>")
-    return text
+            taken = {row[2] for row in lists.get(other, [])}
+            lists[name] = [row for row in trainval if row[2] not in taken]
+    return {name: lists[name] for name in ("train", "val", "test") if lists.get(name)}

@@ -1,147 +1,118 @@
-"""YOLO text labels with a data.yaml."""
+"""YOLO: a text file for each image, with a row for each object."""
 
-from pathlib import Path, PurePosixPath
-from typing import Any
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
 
-from kdet.errors import InputError
-from kdet.pipelines.files import read_yaml
+from kdet.pipelines.files import visible_files
+from kdet.pipelines.formats import yolo_layout
+from kdet.pipelines.formats.checking import MAX_FRACTION
+from kdet.pipelines.formats.layout import loose
+from kdet.pipelines.formats.problems import NOT_USED, UNLABELLED, Problems
 from kdet.pipelines.formats.records import (
+    MAX_BOXES,
+    MAX_LABEL_BYTES,
+    TOO_MANY_BOXES,
     Annotations,
-    Notes,
+    Entry,
     Object,
-    Record,
+    Part,
     ids_from_zero,
-    make_truth,
+    number,
 )
-from kdet.pipelines.image_files import find_images, upright_size
-from kdet.reading import numbered_lines, reading
+from kdet.pipelines.formats.yolo_layout import is_label_file, label_folders
+from kdet.reading import FileError, numbered_lines
 
-_SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "test": "test"}
-_NO_VALUE: tuple[object, ...] = ("", "null", "~", [])
-_MAX_FRACTION = 1.5  # a little over 1 is a box that overhangs; far over is a pixel value
+find = yolo_layout.find
 
 
-def recognises(path: Path) -> bool:
-    return _yaml_file(path) is not None
+def read(path: Path, problems: Problems, class_names: Sequence[str] = ()) -> Annotations:
+    """`class_names` serve a folder that has none of its own."""
+    layout = yolo_layout.read(path, problems, class_names)
+    folders = {image.parent for images in layout.splits.values() for image in images}
+    places = {folder: label_folders(folder) for folder in folders}
+    files: dict[Path, dict[str, Path]] = {}
+    for place in sorted({place for options in places.values() for place in options}):
+        found = visible_files(place, {".txt"}, depth=0)
+        files[place] = {loose(f.stem): f for f in found} | {f.stem: f for f in found}
+    owners: dict[Path, Path] = {}
 
-
-def read(path: Path, notes: Notes, need_images: bool) -> Annotations:
-    file = _yaml_file(path) or path
-    settings = read_yaml(file, as_text=True)
-    with reading(file, "YOLO data.yaml"):
-        class_names = _class_names(settings)
-        entries = {
-            name: [value] if isinstance(value, str) else list(value)
-            for key, name in _SPLIT_KEYS.items()
-            if (value := settings.get(key, "")) not in _NO_VALUE
-        }
-        if not entries:
-            raise KeyError("train")
-        roots = [file.parent / settings.get("path", ""), file.parent]
-        sources = {name: [_locate(e, roots) for e in split] for name, split in entries.items()}
-    category_ids = ids_from_zero(class_names)
-
-    def record(image: Path) -> Record:
-        size = upright_size(image)
-        labels = _label_file(image)
-        if not (labelled := labels.is_file()):
-            notes.add("Images with no label file, taken as background", image)
-        objects = (
-            _parse(labels, size, len(class_names), "kpt_shape" in settings) if labelled else []
+    def entry(image: Path) -> Entry:
+        options = (
+            files[p].get(image.stem) or files[p].get(loose(image.stem))
+            for p in places[image.parent]
         )
-        return Record(
-            image, size, make_truth(objects, size, labels, notes), image.stem, category_ids
-        )
+        labels, *others = [file for file in options if file] or [image]
+        if labels == image:
+            if image.exists():
+                problems.add(UNLABELLED, image, "has no label file; taken as background")
+            return Entry(image, image.stem, image)
+        if (first := owners.setdefault(labels, image)) != image:
+            problems.refuse(labels, f"fits both {first} and {image}, which have the same stem")
+        for other in others:
+            owners[other] = image
+            problems.add(NOT_USED, other, f"not used; {labels} labels the same image")
+        objects = []
+        with problems.collecting():
+            objects = _parse(labels, layout.class_names, layout.keypoints, problems)
+        return Entry(image, image.stem, labels, objects)
 
+    categories = ids_from_zero(layout.class_names)
     splits = {}
-    for name, places in sources.items():
-        images = [image for place in places if place for image in _images(place, roots)]
-        if images and None not in places:
-            splits[name] = [record(image) for image in images]
-        elif name != "test":  # exports often name a test split that they do not include
-            missing = entries[name][places.index(None) if None in places else 0]
-            raise InputError(f"{file}: there are no {name} images at {missing}")
-    return Annotations(class_names, splits)
+    for name, images in layout.splits.items():
+        splits[name] = Part([*map(entry, images)], categories, fractions=True)
+    # Where the images are those of a folder, a label file without one shows that it is missing.
+    for name, images in layout.splits.items():
+        for folder in sorted({image.parent for image in images} - layout.listed_folders):
+            for file in sorted(
+                {f for p in places[folder] for f in files[p].values()} - owners.keys()
+            ):
+                if is_label_file(file):
+                    owners[file] = folder / f"{file.stem}.jpg"
+                    splits[name].entries.append(Entry(owners[file], file.stem, file))
+    return Annotations(layout.class_names, splits)
 
 
-def _yaml_file(path: Path) -> Path | None:
-    if path.is_file():
-        return path if path.suffix.lower() in (".yaml", ".yml") else None
-    names = ("data.yaml", "data.yml", "dataset.yaml")
-    return next((path / name for name in names if (path / name).is_file()), None)
-
-
-def _class_names(settings: dict[str, Any]) -> list[str]:
-    names = settings["names"]
-    if isinstance(names, dict):
-        by_index = {int(index): name for index, name in names.items()}
-        if sorted(by_index) != list(range(len(by_index))):
-            raise ValueError("names must be numbered from 0 without gaps")
-        names = [by_index[index] for index in range(len(by_index))]
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise ValueError("names must be a list of class names")
-    if len(set(names)) < len(names):
-        raise ValueError(f"names lists {max(names, key=names.count)!r} twice")
-    if int(settings.get("nc", len(names))) != len(names):
-        raise ValueError(f"nc is {settings['nc']}, but there are {len(names)} names")
-    return names
-
-
-def _locate(entry: str, roots: list[Path]) -> Path | None:
-    """Where `entry` is. Of a path from another computer, the longest tail that exists here."""
-    parts = PurePosixPath(entry.replace("\\", "/")).parts
-    if parts[:1] == ("..",) and (own := roots[-1].joinpath(*parts[1:])).exists():
-        return own  # Roboflow writes ../train/images for a folder that is beside the data.yaml
-    tails = [parts] + [parts[n:] for n in range(1, len(parts)) if parts[n:] != ("images",)]
-    return next(
-        (p for tail in tails for root in roots if (p := root.joinpath(*tail)).exists()), None
-    )
-
-
-def _images(place: Path, roots: list[Path]) -> list[Path]:
-    if place.is_dir():
-        return find_images(place)
-    images = []
-    for number, line in numbered_lines(place):
-        if (image := _locate(line, [place.parent, *roots])) is None:
-            raise InputError(f"{place}, line {number}: there is no image {line}")
-        images.append(image)
-    return images
-
-
-def _label_file(image: Path) -> Path:
-    beside = image.with_suffix(".txt")
-    for folder in image.absolute().parents:
-        if folder.name in ("images", "JPEGImages"):
-            labels = folder.with_name("labels") / beside.absolute().relative_to(folder)
-            return labels if labels.is_file() else beside
-    return beside
-
-
-def _parse(path: Path, size: tuple[int, int], class_count: int, keypoints: bool) -> list[Object]:
+def _parse(path: Path, names: list[str], keypoints: bool, problems: Problems) -> list[Object]:
+    if len(lines := numbered_lines(path, MAX_LABEL_BYTES)) > MAX_BOXES:
+        raise FileError(path, TOO_MANY_BOXES)
     objects = []
-    for number, line in numbered_lines(path):
+    for line, text in lines:
+        fields = text.split()
+        if "," in text or ";" in text:  # from a spreadsheet, where a comma may also be decimal
+            separator = r",?[\s;]+" if len(fields) > 1 or ";" in text else ","
+            fields = [field for field in re.split(separator, text.rstrip(",")) if field]
+        if not fields or text.startswith("#"):
+            continue
         try:
-            row = [*map(float, line.split())]
-            objects.append(_parse_row(row[:5] if keypoints else row, size, class_count))
+            row = [*map(number, fields)]
+            objects.append(_parse_row(row[:5] if keypoints else row, names, line))
         except ValueError as error:
-            raise InputError(f"{path}, line {number}: {error}") from error
+            problems.refuse(path, str(error), line)
     return objects
 
 
-def _parse_row(row: list[float], size: tuple[int, int], class_count: int) -> Object:
+def _parse_row(row: list[float], names: list[str], line: int) -> Object:
     label, *values = row
     if len(values) < 4 or len(values) % 2:
-        raise ValueError(f"expected `class cx cy w h` or a polygon, not {len(row)} values")
-    if not (label.is_integer() and 0 <= label < class_count):
-        raise ValueError(f"class {label:g} is not one of the {class_count} names, counted from 0")
+        hint = "; is the last a score?" * (len(row) == 6)
+        raise ValueError(f"expected `class cx cy w h` or a polygon, not {len(row)} values{hint}")
+    if not (label.is_integer() and 0 <= label < len(names)):
+        hint = (
+            "do the labels count from 1" if label == len(names) else "are the names another set's"
+        )
+        raise ValueError(
+            f"class {label:g} is not one of the {len(names)} names, counted from 0; "
+            f"{hint}, or is a name missing?"
+        )
     for value in values:
-        if not abs(value) <= _MAX_FRACTION:
+        if not math.isfinite(value):
+            raise ValueError(f"{value} is not finite; was it divided by an image size of 0?")
+        if abs(value) > MAX_FRACTION:
             raise ValueError(f"{value:g} is not a fraction of the image; are these pixels?")
-    xs, ys = values[0::2], values[1::2]
     if len(values) == 4:
-        xs, ys = ([centre - side / 2, centre + side / 2] for centre, side in (xs, ys))
-    else:
-        xs, ys = [min(xs), max(xs)], [min(ys), max(ys)]
-    height, width = size
-    return Object((xs[0] * width, ys[0] * height, xs[1] * width, ys[1] * height), int(label))
+        x, y, w, h = values
+        return Object(x - w / 2, y - h / 2, x + w / 2, y + h / 2, names[int(label)], line)
+    xs, ys = values[0::2], values[1::2]
+    return Object(min(xs), min(ys), max(xs), max(ys), names[int(label)], line)

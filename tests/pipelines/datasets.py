@@ -1,8 +1,10 @@
 """Writes the same small dataset in each format."""
 
 import json
+import os
 
 import numpy as np
+from numpy.testing import assert_allclose
 from PIL import Image
 
 from tests.support import random_boxes
@@ -85,4 +87,90 @@ def write_yolo(root, content):
     return root
 
 
-WRITERS = {"VOC": write_voc, "COCO": write_coco, "YOLO": write_yolo}
+def write_csv(root, content, header=True):
+    """With a header as the TensorFlow tutorials have it, or else as keras-retinanet does."""
+    for split, images in content.items():
+        rows = ["filename,width,height,class,xmin,ymin,xmax,ymax"] * header
+        for stem, (height, width, objects) in images.items():
+            write_image(root / f"images/{split}/{stem}.jpg", height, width)
+            named = [(CLASS_NAMES[k], ",".join(map(str, box))) for k, box in objects]
+            for name, box in named or [("", ",,,")]:
+                stated = f"{stem}.jpg,{width},{height},{name},{box}"
+                rows.append(stated if header else f"images/{split}/{stem}.jpg,{box},{name}")
+        write(root / f"{split}_labels.csv", "\n".join(rows) + "\n")
+    if not header:
+        write(root / "classes.csv", "".join(f"{n},{k}\n" for k, n in enumerate(CLASS_NAMES)))
+    return root
+
+
+def example(features):
+    """A serialised tf.train.Example, from lists of bytes, integers or floats."""
+    import tensorflow as tf
+
+    message = tf.train.Example()
+    for key, values in features.items():
+        for value in values:
+            field = {bytes: "bytes_list", int: "int64_list", float: "float_list"}[type(value)]
+            getattr(message.features.feature[f"image/{key}"], field).value.append(value)
+    return message.SerializeToString()
+
+
+def write_tfrecord(root, content, texts=True, options=None):
+    import tensorflow as tf
+
+    items = (f"item {{\n  name: '{n}'\n  id: {k + 1}\n}}\n" for k, n in enumerate(CLASS_NAMES))
+    write(root / "label_map.pbtxt", "".join(items))
+    for split, images in content.items():
+        with tf.io.TFRecordWriter(str(root / f"{split}.record"), options) as writer:
+            for stem, (height, width, objects) in images.items():
+                write_image(path := root / f"{stem}.jpg", height, width)
+                features = {"encoded": [path.read_bytes()], "filename": [path.name.encode()]}
+                path.unlink()
+                for n, key in enumerate(("xmin", "ymin", "xmax", "ymax")):
+                    side = (width, height)[n % 2]
+                    features[f"object/bbox/{key}"] = [box[n] / side for _, box in objects]
+                features["object/class/label"] = [k + 1 for k, _ in objects]
+                features["object/class/text"] = [
+                    CLASS_NAMES[k].encode() for k, _ in objects
+                ] * texts
+                writer.write(example(features))
+    return root
+
+
+WRITERS = {
+    "VOC": write_voc,
+    "COCO": write_coco,
+    "YOLO": write_yolo,
+    "CSV": write_csv,
+    "TFRecord": write_tfrecord,
+}
+
+
+def assert_holds(dataset, content):
+    assert dataset.class_names == CLASS_NAMES
+    for split, images in content.items():
+        assert [record.path.stem for record in dataset.splits[split]] == list(images)
+        for record, (height, width, objects) in zip(
+            dataset.splits[split], images.values(), strict=True
+        ):
+            assert record.size == (height, width)
+            assert record.truth.labels.tolist() == [label for label, _ in objects]
+            expected = [value for _, box in objects for value in box]
+            assert_allclose(record.truth.boxes.ravel(), expected, atol=1e-4)
+
+
+def rewrite(root, pattern, change):
+    """Apply `change` to the text of each file that matches."""
+    paths = list(root.rglob(pattern))
+    assert paths
+    for path in paths:
+        write(path, change(path.read_text(encoding="utf-8")))
+
+
+def move(root, pattern, target):
+    """Move what matches to `target`, which may use {split} and {name}."""
+    paths = list(root.glob(pattern))
+    assert paths
+    for path in paths:
+        split = "train" if "train" in str(path.relative_to(root)) else "val"
+        os.renames(path, root / target.format(split=split, name=path.name))

@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from kdet.cli import main
 from kdet.evaluation.coco import FIGURES
 from kdet.evaluation.metrics import METRICS
 from kdet.evaluation.types import Detections, Truth, box_areas
-from tests.pipelines.datasets import scenes, write, write_coco
+from tests.pipelines.datasets import CLASS_NAMES, WRITERS, scenes, write, write_coco
 from tests.support import iou, random_boxes
 
 A, B, ELSEWHERE = [0, 0, 10, 10], [20, 20, 60, 60], [70, 70, 80, 80]
@@ -154,3 +155,37 @@ def test_results_use_the_splits_own_ids(tmp_path):
     write(tmp_path / "r.json", json.dumps([perfect[0] | {"score": 1, "image_id": 77}]))
     with pytest.raises(kdet.InputError, match=r"r\.json: image_id 77"):
         kdet.evaluate_results(tmp_path / "r.json", root)
+
+
+@pytest.mark.parametrize("format", WRITERS)
+def test_perfect_boxes_score_1_and_are_saved_with_the_datasets_ids(format, tmp_path, monkeypatch):
+    root, content = WRITERS[format](tmp_path / "data", scenes()), scenes()["val"]
+    names = ["fox", *reversed(CLASS_NAMES)]
+    model = SimpleNamespace(
+        class_names=names, trained_on="", parents=(), score_threshold=0, nms_threshold=0.5
+    )
+
+    def detect(model, paths, score):
+        for objects in (content[path.stem][2] for path in paths):
+            labels = np.array([0, *(3 - label for label, _ in objects)])
+            boxes = np.array([A, *(box for _, box in objects)], float)
+            yield Detections(boxes, np.ones(len(labels)), labels)
+
+    monkeypatch.setattr("kdet.pipelines.evaluate.load_model", lambda _: model)
+    monkeypatch.setattr("kdet.pipelines.evaluate.detect", detect)
+    saved = tmp_path / "results.json"
+    assert kdet.evaluate(model, root, save_detections=saved)["AP"] == pytest.approx(1)
+    assert kdet.evaluate_results(saved, root)["AP"] == pytest.approx(1)
+    with pytest.raises(kdet.InputError, match="already exists"):
+        kdet.evaluate(model, root, save_detections=saved)
+    if format == "COCO":
+        items = json.loads((root / "annotations/instances_val2017.json").read_text())["annotations"]
+        ids = [
+            [(r["image_id"], r["category_id"]) for r in rows]
+            for rows in (items, json.loads(saved.read_text()))
+        ]
+        assert ids[0] == ids[1]
+    elif format != "TFRecord":
+        (image := next(root.rglob("val.2.jpg"))).write_bytes(b"")
+        for metrics in (kdet.evaluate(model, root), kdet.evaluate_results(saved, root)):
+            assert (metrics["AP"], metrics["left_out"]) == (pytest.approx(1), [str(image)])

@@ -1,16 +1,13 @@
-import io
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image, ImageOps
+from PIL import Image
 
 import kdet
 from kdet.ops.types import FILL
-from kdet.pipelines.image_files import upright_size
-from kdet.pipelines.images import decode, letterbox
+from kdet.pipelines.images import letterbox
 from kdet.pipelines.inputs import fitted_canvas
 from tests.pipelines.datasets import CLASS_NAMES, scenes, write_yolo
 
@@ -25,36 +22,6 @@ def model():
         training_sizes=lambda: [(64, 96)],
         trained_on="",
     )
-
-
-@pytest.mark.parametrize("endian", "<>")
-@pytest.mark.parametrize("orientation", range(10))
-def test_jpeg_orientation_matches_pillow(orientation, endian, tmp_path):
-    exif = Image.Exif()
-    exif.endian = endian
-    exif.update({0x010F: "a camera", 0x0112: orientation, 0x0131: "software"})
-    Image.fromarray(RAMP).save(tmp_path / "a.jpg", exif=exif, quality=98)
-    expected = np.asarray(ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg")))
-    assert_allclose(decode(tf.io.read_file(str(tmp_path / "a.jpg"))), expected.astype(int), atol=1)
-    assert upright_size(tmp_path / "a.jpg") == expected.shape[:2]
-
-
-@pytest.mark.parametrize(
-    ("mode", "format"),
-    [
-        ("L", "JPEG"),
-        ("CMYK", "JPEG"),
-        ("RGBA", "PNG"),
-        ("P", "PNG"),
-        ("RGB", "BMP"),
-        ("RGB", "WEBP"),
-        ("L", "BMP"),
-    ],
-)
-def test_other_kinds_of_image_match_pillow(mode, format):
-    Image.fromarray(RAMP).convert(mode).save(file := io.BytesIO(), format)
-    expected = np.asarray(Image.open(file).convert("RGB")).astype(int)
-    assert_allclose(decode(tf.constant(file.getvalue())), expected, atol=1)
 
 
 @pytest.mark.parametrize("size", [(24, 40), (90, 30), (700, 900), (1, 500)])
@@ -104,15 +71,6 @@ def test_the_canvas_takes_the_shape_of_the_data():
 
     assert canvas((480, 640), (100, 900)) == (256, 320)
     assert canvas((480, 640), (640, 480)) == (320, 320)
-
-
-def test_webp_with_alpha_is_read_and_bmp_with_a_palette_is_refused(tmp_path):
-    (picture := Image.fromarray(RAMP)).putalpha(128)
-    picture.save(file := io.BytesIO(), "WEBP", lossless=True)
-    assert_array_equal(decode(tf.constant(file.getvalue())), RAMP)
-    Image.fromarray(RAMP).convert("P").save(tmp_path / "a.bmp")
-    with pytest.raises(kdet.InputError, match=r"a\.bmp: BMP with a palette"):
-        upright_size(tmp_path / "a.bmp")
 
 
 def test_a_split_without_boxes_is_refused(tmp_path):

@@ -1,0 +1,100 @@
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kdet.cli.console import print_table, start_tensorflow
+from kdet.cli.datasets import prepare_to_read, val_data_option
+from kdet.cli.train import _image_size
+
+
+@click.command()
+@click.argument("path")
+@val_data_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--draw", type=Path, metavar="DIR", help="Save augmented training pictures here.")
+@click.option("--samples", type=click.IntRange(1), default=16, show_default=True, help="To draw.")
+@click.option("--model", metavar="NAME", help="Check this detector's anchors, and draw for it.")
+@click.option("--preset", type=click.Choice(["paper", "small"]), help="As in `kdet train`.")
+@click.option("--image-size", type=_image_size, metavar="N|HxW", help="As in `kdet train`.")
+@click.option("--config", metavar="YAML", help="As in `kdet train`.")
+def check(
+    path: str, val_data: str | None, as_json: bool, draw: Path | None, samples: int, **settings: Any
+) -> None:
+    """Describe a dataset and list its problems. Fails only if training would."""
+    if with_model := draw is not None or any(settings.values()):
+        start_tensorflow()
+    prepare_to_read(path, val_data)
+    from kdet.pipelines.check import check_dataset
+    from kdet.pipelines.formats import inspect_dataset
+
+    if draw is not None and draw.resolve().is_relative_to(Path(path).resolve()):
+        raise click.ClickException(f"{draw}: lies in the dataset, which the pictures would join")
+    dataset = inspect_dataset(path, val_data=val_data)
+    report = check_dataset(dataset)
+    fatal = [problem for problem in report["problems"] if problem["fatal"]]
+    if with_model and not fatal:
+        from kdet.pipelines.preview import anchor_coverage, draw_samples, untrained_model
+
+        model = untrained_model(dataset, **settings)
+        report["model_anchors"] = anchor_coverage(model, dataset)
+        if draw is not None:
+            draw_samples(model, dataset, draw, samples)
+            click.echo(f"Saved {samples} pictures in {draw}", err=True)
+    if as_json:
+        click.echo(json.dumps(report))
+    else:
+        _print_problems(report["problems"])
+        _print_summary(path, dataset.format, report)
+    if fatal:
+        more = f" (and {len(fatal) - 1} more)" * (len(fatal) > 1)
+        raise click.ClickException(f"training would be refused: {_line(fatal[0])}{more}")
+
+
+def _shown(text: str) -> str:
+    """Text from a file, which must not steer the terminal."""
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def _line(problem: dict[str, Any]) -> str:
+    line = f", line {problem['line']}" if problem["line"] else ""
+    return _shown(f"{problem['file']}{line}: {problem['message']}")
+
+
+def _print_problems(problems: list[dict[str, Any]]) -> None:
+    for problem in sorted(problems, key=lambda problem: (problem["fatal"], problem["kind"])):
+        click.echo(f"{'error' if problem['fatal'] else 'warning'}: {_line(problem)}")
+    if problems:
+        click.echo()
+
+
+def _print_summary(path: str, format: str, report: dict[str, Any]) -> None:
+    splits = report["splits"]
+    click.echo(f"{_shown(path)}: {format}, {len(report['classes'])} classes\n")
+    counts = {"images": "images", "boxes": "boxes", "background": "without objects"}
+    counts["most_boxes"] = "most boxes in one"
+    rows = [[text, *(str(s[key]) for s in splits.values())] for key, text in counts.items()]
+    rows += [
+        [f"  {_shown(name)}", *(str(split["per_class"][name]) for split in splits.values())]
+        for name in report["classes"]
+    ]
+    print_table([["", *splits], *rows[:1], *rows[2:4], rows[1], *rows[4:]])
+    if cut := report["divided"]:
+        click.echo(
+            "\nTraining divides {from} into {train} train and {val} val images.".format(**cut)
+        )
+    if sizes := report["box_sizes"]:
+        click.echo()
+        sides = [[side, *map("{:g}".format, sizes[side].values())] for side in ("width", "height")]
+        print_table([["box, px", *sizes["width"]], *sides])
+        click.echo("{small} small, {medium} medium and {large} large boxes\n".format(**sizes))
+        fit = "match {recall:.1%} of the boxes, mean IoU {mean_iou:.2f}"
+        anchors = report["anchors"]
+        click.echo(f"{len(anchors['sizes'])} anchors fitted to the data {fit.format(**anchors)}")
+        if own := report.get("model_anchors"):
+            click.echo(f"The default anchors of {own['model']} {fit.format(**own)}")
+    click.echo(f"{report['shared_images']} images are shared between splits\n")
+    kinds = Counter(problem["kind"] for problem in report["problems"])
+    click.echo("\n".join(f"{kind}: {n}" for kind, n in kinds.items()) or "No problems found")

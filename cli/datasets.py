@@ -1,0 +1,20 @@
+"""What the commands that take a dataset share."""
+
+from pathlib import Path
+
+import click
+
+from kdet.cli.console import start_tensorflow
+
+val_data_option = click.option(
+    "--val-data", metavar="PATH", help="A separate validation set, in any format."
+)
+
+
+def prepare_to_read(*paths: str | None) -> None:
+    """Start TensorFlow quietly if a dataset may need it."""
+    from kdet.pipelines.formats import tfrecord
+
+    places = (place for path in paths if path for place in (Path(path), *Path(path).glob("*/")))
+    if any(map(tfrecord.find, places)):
+        start_tensorflow()

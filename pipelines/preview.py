@@ -1,0 +1,60 @@
+"""A dataset as a model meets it: how its anchors fit, and pictures after augmentation."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from PIL import Image
+
+from kdet.detectors.base import Detector
+from kdet.evaluation.types import box_areas
+from kdet.ops.types import Batch
+from kdet.pipelines.anchors import check_anchors
+from kdet.pipelines.config import TrainConfig
+from kdet.pipelines.draw import draw_boxes
+from kdet.pipelines.files import unused_path
+from kdet.pipelines.formats.dataset import Dataset
+from kdet.pipelines.inputs import batches
+from kdet.pipelines.model_setup import detector_for
+from kdet.reading import StrPath
+
+DEFAULT_MODEL = {"model": "retinanet", "preset": "small"}
+
+
+def untrained_model(dataset: Dataset, config: StrPath | None = None, **settings: Any) -> Detector:
+    """What `kdet train` would build with these settings, before it fits any anchors."""
+    settings = {key: value for key, value in settings.items() if value is not None}
+    if config is None and "model" not in settings:
+        settings = DEFAULT_MODEL | settings
+    fixed = {"data": dataset.path, "weights": "none", "fit_anchors": False}
+    chosen = TrainConfig.load(config, settings | fixed)
+    keras.utils.set_random_seed(chosen.seed)
+    return detector_for(chosen, dataset)[0]
+
+
+def anchor_coverage(model: Detector, dataset: Dataset) -> dict[str, Any] | None:
+    found = check_anchors(model, dataset, fit=False)
+    return found and {"model": model.name, "image_size": list(model.image_size), **found._asdict()}
+
+
+def draw_samples(model: Detector, dataset: Dataset, folder: Path, count: int = 16) -> list[Path]:
+    """Save training images after the model's augmentation. Nothing is overwritten."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths: list[Path] = []
+    for x, y in batches(dataset, "train", model).repeat().as_numpy_iterator():
+        batch = Batch.from_xy(x, y)
+        for layer in model.augmentation:
+            batch = layer(batch)
+        arrays = map(
+            keras.ops.convert_to_numpy, (batch.images, batch.boxes, batch.labels, batch.ignore)
+        )
+        for pixels, boxes, labels, ignore in zip(*arrays, strict=True):
+            if len(paths) == count:
+                return paths
+            rows = np.flatnonzero((labels >= 0) & (box_areas(boxes) > 0))
+            texts = [model.class_names[labels[n]] + " (ignored)" * int(ignore[n]) for n in rows]
+            picture = Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
+            paths.append(unused_path(folder / f"sample-{len(paths) + 1:02}.jpg"))
+            draw_boxes(picture, boxes[rows], labels[rows], texts).save(paths[-1], quality=92)
+    return paths
