@@ -1,6 +1,6 @@
 """Time `kdet check` on a COCO-sized file, and the input pipeline: python datasets.py PHOTOS
 
-PHOTOS is a COCO dataset of real photos, such as `coco30`. Add `index` or `pipeline` to run one part.
+PHOTOS is a COCO dataset of real photos, such as `coco30`. Add `index` or `pipeline` for one part.
 """
 
 import io
@@ -51,8 +51,9 @@ def write_large_coco(root: Path, images: int, boxes: int) -> Path:
         )
         for n, (image, label, box) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
             out.write(
-                f'{"," * bool(n)}{{"segmentation":{outlines[n % 1000]},"area":{box[2] * box[3] / 2:.2f},'
-                f'"iscrowd":0,"image_id":{image},"bbox":{box},"category_id":{label},"id":{n}}}'
+                f'{"," * bool(n)}{{"segmentation":{outlines[n % 1000]},'
+                f'"area":{box[2] * box[3] / 2:.2f},"iscrowd":0,"image_id":{image},'
+                f'"bbox":{box},"category_id":{label},"id":{n}}}'
             )
         out.write("]}")
     return file
@@ -99,10 +100,9 @@ def time_pipeline(photos: str) -> None:
         rates.append(count / (time.perf_counter() - start))
         cpu.append(1000 * (time.process_time() - busy) / count)
         memory.append(resident_megabytes())
-    print(
-        f"{np.median(rates):.0f} photos/s at {SIDE} px (epochs: {min(rates):.0f} to {max(rates):.0f}), "
-        f"CPU {np.median(cpu):.2f} ms each\nMB after each epoch: {' '.join(f'{m:.0f}' for m in memory)}"
-    )
+    print(f"{np.median(rates):.0f} photos/s at {SIDE} px ({min(rates):.0f} to {max(rates):.0f})")
+    print(f"CPU: {np.median(cpu):.2f} ms per photo")
+    print("MB after each epoch:", *(f"{megabytes:.0f}" for megabytes in memory))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 
 from kdet.evaluation.types import Truth, box_areas
 from kdet.pipelines.formats.problems import LEFT_OUT, REFUSED, Problems
-from kdet.pipelines.formats.records import MAX_BOXES, TOO_MANY_BOXES, Entry, Part, Record
+from kdet.pipelines.formats.records import MAX_BOXES, TOO_MANY_BOXES, Entry, Object, Part, Record
 from kdet.pipelines.image_files import turned_size
 from kdet.pipelines.scan import Scan, is_past_limit
 
@@ -24,6 +24,8 @@ TURNED = "Images labelled without their EXIF orientation; the boxes are turned w
 
 ROUNDING = 0.1  # pixels past the edge that are not worth a word
 MAX_FRACTION = 1.5  # a little over 1 is a box that overhangs; far over is a pixel value
+
+_COLUMNS = np.dtype(list(zip(Object._fields, "ddddOO??d", strict=True)))
 
 
 def check_part(
@@ -75,9 +77,7 @@ def _truth(
 ) -> Truth:
     """Every box of `entries`, clipped. Those to be dropped have an area of 0."""
     objects = [item for entry in entries for item in entry.objects]
-
-    def column(field: int, dtype: type = float) -> np.ndarray:
-        return np.fromiter((item[field] for item in objects), dtype, len(objects))
+    table = np.fromiter(objects, _COLUMNS, len(objects))
 
     def note(kind: str, rows: np.ndarray, cause: str) -> None:
         for row in np.flatnonzero(rows):
@@ -86,7 +86,7 @@ def _truth(
             message = f"the {item.name} box [{box}] in {entry.image.name} {cause}"
             problems.add(kind, entry.source, message, item.line)
 
-    stated = np.stack([column(corner) for corner in range(4)], axis=1)
+    stated = np.stack([table[corner] for corner in Object._fields[:4]], axis=1)
     finite = np.isfinite(stated).all(axis=1)
     note(REFUSED, ~finite, "is not finite; was it divided by an image size of 0?")
     stated[~finite] = 0
@@ -102,8 +102,8 @@ def _truth(
     limits = np.where(sizes > 0, sizes, np.inf)[owners]
     stated = _upright(stated, limits, part, entries, scans, owners, problems)
     boxes = np.clip(stated, 0, limits)
-    classes = np.array([labels[item.name] for item in objects], np.int32)
-    crowd, difficult, mask_areas = column(6, bool), column(7, bool), column(8)
+    classes = np.fromiter(map(labels.__getitem__, table["name"]), np.int32, len(table))
+    crowd, difficult, mask_areas = table["crowd"], table["difficult"], table["area"]
 
     areas = box_areas(boxes)
     empty = finite & (areas == 0)

@@ -34,9 +34,9 @@ def read(path: Path, problems: Problems) -> Annotations:
 
 
 def _read_file(file: Path, split: str, problems: Problems) -> Part:
-    data = read_bytes(file)
+    data = _without_outlines(read_bytes(file))
     with reading(file, "JSON"):
-        document = json.loads(data, object_hook=_without_outline)
+        document = json.loads(data)
     if not isinstance(document, dict) or "images" not in document:
         raise FileError(file, 'no COCO annotations: expected a JSON object with "images"')
     with reading(file, "COCO JSON"):
@@ -68,10 +68,10 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
     return Part(entries, categories)
 
 
-def _without_outline(item: dict[str, Any]) -> dict[str, Any]:
-    """Outlines are nine tenths of COCO's file, and would take 2 GB."""
-    item.pop("segmentation", None)
-    return item
+def _without_outlines(data: bytes) -> bytes:
+    """Polygons are most of COCO's file, and parsing them takes 2 GB. Line numbers are kept."""
+    polygons = rb'"segmentation"\s*:\s*\[[^"]*\]\s*\]'
+    return re.sub(polygons, lambda found: b'"":0' + b"\n" * found[0].count(b"\n"), data)
 
 
 def _lines(data: bytes, key: bytes, count: int) -> Iterable[int | None]:

@@ -110,11 +110,15 @@ class ImageFinder:
 
     def find(self, name: str, folders: Sequence[Path]) -> Path | None:
         """The longest end of the path `name` that exists in one of `folders`."""
+        if name in self.names.get(str(folders[0]), ()):
+            return folders[0] / name
         *parents, last = path_parts(name)
         for start in range(len(parents) + 1):
             inner = "/".join(parents[start:]) or "/" * (start < len(parents))
             for folder in folders:
-                if found := self._in_folder(os.path.join(folder, inner), last):
+                if found := self._in_folder(
+                    os.path.join(folder, inner) if inner else str(folder), last
+                ):
                     return folder / inner / found if inner else folder / found
         return None
 
