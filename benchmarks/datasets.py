@@ -92,6 +92,7 @@ def time_pipeline(photos: str) -> None:
         resize="letterbox",
         training_sizes=lambda: [(SIDE, SIDE)],
         trained_on="",
+        needs_proposals=False,
     )
     batches, rates, cpu, memory = kdet.batches(dataset, "train", model, BATCH_SIZE), [], [], []
     for _ in range(EPOCHS):

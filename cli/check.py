@@ -7,7 +7,7 @@ import click
 
 from kdet.cli.console import print_table, start_tensorflow
 from kdet.cli.datasets import prepare_to_read, val_data_option
-from kdet.cli.train import _image_size
+from kdet.cli.options import image_size
 
 
 @click.command()
@@ -18,7 +18,7 @@ from kdet.cli.train import _image_size
 @click.option("--samples", type=click.IntRange(1), default=16, show_default=True, help="To draw.")
 @click.option("--model", metavar="NAME", help="Check this detector's anchors, and draw for it.")
 @click.option("--preset", type=click.Choice(["paper", "small"]), help="As in `kdet train`.")
-@click.option("--image-size", type=_image_size, metavar="N|HxW", help="As in `kdet train`.")
+@click.option("--image-size", type=image_size, metavar="N|HxW", help="As in `kdet train`.")
 @click.option("--config", metavar="YAML", help="As in `kdet train`.")
 def check(
     path: str, val_data: str | None, as_json: bool, draw: Path | None, samples: int, **settings: Any

@@ -1,6 +1,7 @@
 """What the commands that take a dataset share."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -18,3 +19,8 @@ def prepare_to_read(*paths: str | None) -> None:
     places = (place for path in paths if path for place in (Path(path), *Path(path).glob("*/")))
     if any(map(tfrecord.find, places)):
         start_tensorflow()
+
+
+def figures(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Without the images that were left out, which the log has named."""
+    return {key: value for key, value in metrics.items() if key != "left_out"}

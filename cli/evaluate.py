@@ -3,7 +3,7 @@ import json
 import click
 
 from kdet.cli.console import print_metrics, start_tensorflow
-from kdet.cli.datasets import prepare_to_read
+from kdet.cli.datasets import figures, prepare_to_read
 
 
 @click.command("eval")
@@ -48,4 +48,4 @@ def evaluate(
     if as_json:
         click.echo(json.dumps(metrics))
     else:
-        print_metrics(metrics)
+        print_metrics(figures(metrics))

@@ -3,12 +3,14 @@ from typing import Any
 import click
 
 from kdet.cli.console import print_metrics, start_tensorflow
+from kdet.cli.datasets import figures, val_data_option
 from kdet.cli.options import image_size
 
 
 @click.command()
 @click.option("--model", metavar="NAME", help="A detector; see `kdet models`.")
-@click.option("--data", metavar="PATH", help="A VOC, COCO or YOLO dataset. [default: built-in]")
+@click.option("--data", metavar="PATH", help="A dataset in any format. [default: built-in]")
+@val_data_option
 @click.option(
     "--preset",
     type=click.Choice(["paper", "small"]),
@@ -43,4 +45,4 @@ def train(**options: Any) -> None:
     from kdet.pipelines.train import train
 
     run = train(**{key: value for key, value in options.items() if value is not None})
-    print_metrics(run.metrics)
+    print_metrics(figures(run.metrics))

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from kdet.networks.darknet.backbones import darknet_classifier as darknet_classifier
     from kdet.pipelines.anchors import check_anchors as check_anchors
     from kdet.pipelines.anchors import find_anchors as find_anchors
+    from kdet.pipelines.check import check_dataset as check_dataset
+    from kdet.pipelines.convert import convert_dataset as convert_dataset
     from kdet.pipelines.evaluate import evaluate as evaluate
     from kdet.pipelines.export import export as export
     from kdet.pipelines.formats import load_dataset as load_dataset
@@ -55,6 +57,8 @@ _HOMES = {
     "build": "factory",
     "build_backbone": "weights.backbones",
     "check_anchors": "pipelines.anchors",
+    "check_dataset": "pipelines.check",
+    "convert_dataset": "pipelines.convert",
     "darknet_classifier": "networks.darknet.backbones",
     "evaluate": "pipelines.evaluate",
     "evaluate_results": "pipelines.results",

@@ -36,6 +36,7 @@ class TrainConfig(pydantic.BaseModel):
     format_version: Annotated[int, Field(le=FORMAT_VERSION)] = FORMAT_VERSION
     model: str
     data: Annotated[str, Field(min_length=1)] | None = None
+    val_data: Annotated[str, Field(min_length=1)] | None = None
     preset: str = "paper"
     backbone: str | None = None
     weights: str = "imagenet"
@@ -85,6 +86,8 @@ class TrainConfig(pydantic.BaseModel):
                 )
         if "epochs" in given:
             settings.pop("steps", None)
+        if "data" in given and "format_version" in settings:  # that run's goes with its own data
+            settings.pop("val_data", None)
         settings |= given
         if (settings | arguments).get("weights", "") is None:
             settings["weights"] = "none"
@@ -114,6 +117,8 @@ class TrainConfig(pydantic.BaseModel):
             raise InputError("`alternating` is only for faster-rcnn and faster-rcnn-fpn")
         if detector is RCNN and (config.box_loss or config.box_weight is not None):
             raise InputError("rcnn fits its boxes by ridge regression, so it has no box loss")
+        if config.val_data and not config.data:
+            raise InputError("--val-data needs --data")
         if config.tree_map and not config.tree:
             raise InputError("`tree_map` needs `tree`")
         if bool(config.drop_steps) != (config.schedule == "steps"):
@@ -151,7 +156,8 @@ class TrainConfig(pydantic.BaseModel):
 
     def save(self, path: Path) -> None:
         settings = self.model_dump(mode="json")
-        for key in ("data", "weights", "tree", "tree_map", "image_labels"):  # to work from anywhere
+        # Paths become absolute, to work from anywhere.
+        for key in ("data", "val_data", "weights", "tree", "tree_map", "image_labels"):
             if settings[key] not in (None, "imagenet", "coco", "none") and os.path.exists(
                 settings[key]
             ):

@@ -14,6 +14,7 @@ from kdet.factory import load_model
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.predict import detect
+from kdet.pipelines.proposals import searched
 from kdet.pipelines.results import announce, write_results
 from kdet.reading import StrPath
 
@@ -38,6 +39,8 @@ def evaluate(
     records = dataset.evaluation_split(split, detector.trained_on)
     records = dataset.relabelled(records, detector.class_names)
     left_out = announce(dataset, split, records)
+    if detector.needs_proposals:
+        searched(detector, records, split)  # reports their recall, and fills the cache
     found = detect(detector, [record.path for record in records], detector.score_threshold)
     detections = list(tqdm(found, total=len(records), unit="image", leave=False, disable=None))
     truths = [record.truth for record in records]

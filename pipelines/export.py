@@ -13,7 +13,7 @@ import tensorflow as tf
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.factory import load_model
-from kdet.pipelines.images import Letterboxed, decode, letterbox, per_corner
+from kdet.pipelines.images import Letterboxed, decode_in_graph, letterbox, per_corner
 from kdet.pipelines.postprocess import final_detections
 from kdet.reading import StrPath
 from kdet.weights.darknet import write_darknet
@@ -51,7 +51,7 @@ def _write(model: Detector, folder: Path) -> None:
     @tf.function(input_signature=signature, autograph=False)
     def serve(image_bytes: tf.Tensor, *proposals: tf.Tensor) -> dict[str, tf.Tensor]:
         images = tf.map_fn(
-            lambda encoded: letterbox(decode(encoded), model.image_size, model.resize),
+            lambda encoded: letterbox(decode_in_graph(encoded), model.image_size, model.resize),
             image_bytes,
             fn_output_signature=Letterboxed(tf.uint8, tf.float32, tf.float32),
         )

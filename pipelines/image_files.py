@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from kdet.pipelines.files import visible_files
 from kdet.reading import FileError, reading
@@ -32,7 +32,7 @@ def find_images(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def open_image(path: Path, encoded: bytes | None = None) -> Iterator[Image.Image]:
+def open_image(path: Path, encoded: bytes | None = None) -> Iterator[ImageFile.ImageFile]:
     """The image at `path`, or in its bytes, not yet decoded. Errors within name the file."""
     with reading(path, "image data", EOFError, IndexError, RuntimeError, struct.error):
         try:

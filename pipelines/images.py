@@ -95,8 +95,8 @@ def _has(head: tf.Tensor, offset: int, text: bytes) -> tf.Tensor:
     return tf.reduce_all(tf.equal(head[offset : offset + len(text)], list(text)))
 
 
-def _pillow(encoded: bytes) -> tuple[np.ndarray, np.int32]:
-    with open_image(Path("image"), bytes(encoded)) as image:
+def _pillow(encoded: bytes | np.ndarray) -> tuple[np.ndarray, np.int32]:
+    with open_image(Path("image"), np.asarray(encoded, object).item()) as image:
         return stored_pixels(image), np.int32(orientation(image))
 
 

@@ -1,7 +1,9 @@
 """The tf.data input pipeline. The host only decodes, letterboxes and pads."""
 
+import logging
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ import tensorflow as tf
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.ops.types import PADDING
+from kdet.pipelines.crowded import pieces, row_limit
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset, image_key
 from kdet.pipelines.formats.image_labels import image_label_records
@@ -19,6 +22,8 @@ from kdet.pipelines.images import decode, letterbox, per_corner
 from kdet.pipelines.proposals import searched
 from kdet.pipelines.selective_search import padded
 from kdet.reading import StrPath
+
+log = logging.getLogger(__name__)
 
 CACHE_BYTES = 2 << 30  # a split whose letterboxed pixels fit in this is decoded only once
 LABELS_PER_BOXED = 4  # YOLO9000 repeats the images with boxes until the others are only this many
@@ -35,9 +40,10 @@ def batches(
 ) -> tf.data.Dataset:
     """One epoch of `(x, y)` for `model.fit`, at the model's image size and with its class list.
 
-    "train" is shuffled anew each epoch, and its last batch is filled up with repeats. Other splits
-    give each image once, in order. Asking for "train" notes those images in the model, so that
-    `evaluate` can tell when it meets one.
+    "train" is shuffled anew each epoch, and its last batch is filled up with repeats. An image
+    that is far fuller than the rest comes in parts. Other splits give each image once, in order.
+    Asking for "train" notes those images in the model, so that `evaluate` can tell when it meets
+    one.
 
     `image_labels` is a folder of images for each class, which YOLO9000 trains on beside the boxes.
     `proposer` gives each record's proposals in its own pixels. For a model that needs proposals,
@@ -75,13 +81,20 @@ def record_batches(
     shuffle_seed: int | None,
     proposals: Sequence[np.ndarray] | None = None,
 ) -> tf.data.Dataset:
+    truths = [record.truth for record in records]
+    limit = row_limit(truths) if shuffle_seed is not None else sys.maxsize
+    shown = [(n, piece) for n, truth in enumerate(truths) for piece in pieces(truth, limit)]
+    if crowded := sum(len(truth.labels) > limit for truth in truths):
+        parts = len(shown) - len(truths) + crowded
+        log.info("%d images with over %d boxes are shown in %d parts", crowded, limit, parts)
+    owners = tf.constant([n for n, _ in shown])
     image_labels = tf.constant([record.image_label for record in records])
     paths = tf.constant([os.fsencode(record.path) for record in records])
-    counts = [len(record.truth.labels) for record in records]
+    counts = [len(truth.labels) for _, truth in shown]
     starts = tf.constant(np.cumsum([0, *counts]))
-    slots = max(*counts, 1)  # the fullest image sets the shape, so no box is ever cut off
+    slots = max(*counts, 1)  # the fullest sets the shape, so no box is ever cut off
     columns = {
-        name: tf.constant(np.concatenate([getattr(r.truth, name) for r in records]), dtype)
+        name: tf.constant(np.concatenate([getattr(truth, name) for _, truth in shown]), dtype)
         for name, dtype in (
             ("boxes", tf.float32),
             ("labels", tf.int32),
@@ -94,15 +107,16 @@ def record_batches(
         regions = tf.constant(padded(proposals, max(1, *map(len, proposals))), tf.float32)
 
     def load(index: tf.Tensor) -> tuple[Any, dict[str, tf.Tensor]]:
-        image = letterbox(decode(tf.io.read_file(paths[index])), canvas, resize)
+        owner = owners[index]
+        image = letterbox(decode(tf.io.read_file(paths[owner])), canvas, resize)
         y = {name: column[starts[index] : starts[index + 1]] for name, column in columns.items()}
         x, scale = image.pixels, per_corner(image.extent / image.size)
         y["boxes"] *= scale
         if proposals is not None:
-            x = {"images": x, "proposals": regions[index] * scale}
-        return x, {**y, "extent": image.extent, "image_label": image_labels[index]}
+            x = {"images": x, "proposals": regions[owner] * scale}
+        return x, {**y, "extent": image.extent, "image_label": image_labels[owner]}
 
-    count = len(records)
+    count = len(shown)
     cached = count * canvas[0] * canvas[1] * 3 <= CACHE_BYTES
     examples = tf.data.Dataset.range(count)
     if cached:

@@ -1,5 +1,6 @@
 """A dataset as a model meets it: how its anchors fit, and pictures after augmentation."""
 
+import random
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.draw import draw_boxes
 from kdet.pipelines.files import unused_path
 from kdet.pipelines.formats.dataset import Dataset
-from kdet.pipelines.inputs import batches
+from kdet.pipelines.inputs import record_batches
 from kdet.pipelines.model_setup import detector_for
 from kdet.reading import StrPath
 
 DEFAULT_MODEL = {"model": "retinanet", "preset": "small"}
+BATCH_SIZE = 8  # mosaic mixes the images of a batch
 
 
 def untrained_model(dataset: Dataset, config: StrPath | None = None, **settings: Any) -> Detector:
@@ -41,11 +43,12 @@ def anchor_coverage(model: Detector, dataset: Dataset) -> dict[str, Any] | None:
 def draw_samples(model: Detector, dataset: Dataset, folder: Path, count: int = 16) -> list[Path]:
     """Save training images after the model's augmentation. Nothing is overwritten."""
     folder.mkdir(parents=True, exist_ok=True)
+    records = dataset.relabelled(dataset.split("train"), model.class_names)
+    chosen = random.Random(0).sample(records, min(len(records), max(count, BATCH_SIZE)))
+    data = record_batches(chosen, model.image_size, model.resize, BATCH_SIZE, shuffle_seed=0)
     paths: list[Path] = []
-    for x, y in batches(dataset, "train", model).repeat().as_numpy_iterator():
-        batch = Batch.from_xy(x, y)
-        for layer in model.augmentation:
-            batch = layer(batch)
+    for x, y in data.repeat().as_numpy_iterator():
+        batch = model.augmented(Batch.from_xy(x, y))
         arrays = map(
             keras.ops.convert_to_numpy, (batch.images, batch.boxes, batch.labels, batch.ignore)
         )

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import joblib  # type: ignore[import-untyped]
-from PIL import Image
+import joblib
+from PIL import Image, ImageFile
 from tqdm import tqdm
 
 from kdet.cache import cache_folder, replacing
@@ -87,7 +87,7 @@ def _scan(path: Path) -> Scan:
     return Scan("", *turned_size(stored, turn), turn, hashlib.sha256(encoded).hexdigest()[:24])
 
 
-def _is_whole(image: Image.Image, encoded: bytes) -> bool:
+def _is_whole(image: ImageFile.ImageFile, encoded: bytes) -> bool:
     """Also by TensorFlow's measure, which takes in end markers and a PNG's checksums."""
     assert image.fp is not None
     end = END_MARKERS.get(image.format or "", b"")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from PIL import Image, ImageOps
 
 from kdet.errors import InputError
-from kdet.pipelines.image_files import find_images, upright_size
+from kdet.pipelines.image_files import find_images, open_image, stored_pixels
 from kdet.pipelines.images import decode
 from kdet.reading import StrPath
 
@@ -30,7 +30,7 @@ def expand(images: Source | Iterable[Source]) -> list[Path | np.ndarray]:
             sources += _files(Path(item))
             continue
         if isinstance(item, Image.Image):
-            item = ImageOps.exif_transpose(item).convert("RGB")
+            item = stored_pixels(ImageOps.exif_transpose(item))
         array = np.asarray(item)
         if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
             raise InputError(
@@ -47,5 +47,6 @@ def _files(path: Path) -> list[Path]:
     if not files:
         raise InputError(f"{path}: there are no images in this folder")
     for file in files:
-        upright_size(file)  # refuses what is not an image before any work is done
+        with open_image(file):  # refuses what is not an image before any work is done
+            pass
     return files

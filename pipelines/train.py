@@ -17,7 +17,6 @@ from kdet.pipelines.evaluate import evaluate
 from kdet.pipelines.fitting import Fitting
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
-from kdet.pipelines.formats.image_labels import labelled_images
 from kdet.pipelines.images import naming_bad_images
 from kdet.pipelines.inputs import batches
 from kdet.pipelines.model_setup import detector_for
@@ -49,11 +48,11 @@ def train(
     Without `data` it trains on the built-in dataset.
     """
     loaded = data if isinstance(data, Dataset) else None
-    chosen = TrainConfig.load(
-        config, {"model": model, "data": loaded.path if loaded else data, **settings}
-    )
+    paths = {"data": loaded.path, "val_data": loaded.val_path} if loaded else {"data": data}
+    chosen = TrainConfig.load(config, {"model": model, **paths, **settings})
     with new_run_folder(out, chosen.model) as folder:
-        dataset = load_dataset(loaded or chosen.data or write_demo_dataset(folder / "data"))
+        source = loaded or chosen.data or write_demo_dataset(folder / "data")
+        dataset = load_dataset(source, val_data=chosen.val_data)
         log.info("%s", dataset)
         keras.utils.set_random_seed(chosen.seed)
         detector, choices = detector_for(chosen, dataset)
@@ -70,6 +69,8 @@ def train(
     samples = [record.path for record in dataset.split("val")[:BATCH_SIZE]]
     for prediction in stream_predictions(best, samples):
         prediction.save_picture(folder / "samples")
+    if left_out := sum(map(len, dataset.left_out.values())):
+        log.warning("%d missing or damaged images were left out; `kdet check` lists them", left_out)
     log.info("Saved %s, and pictures in %s", folder / "best.keras", folder / "samples")
     return Run(folder, best, metrics)
 
@@ -82,7 +83,6 @@ def _fit(run: Fitting, model: Detector, training: Any) -> None:
         start = f"{config.preset}, {config.backbone}, {start}"
     log.info("%s (%s), %dx%d px, into %s", model.name, start, *model.image_size, run.folder)
     paths = [record.path for split in ("train", "val") for record in run.dataset.split(split)]
-    paths += labelled_images(config.image_labels) if config.image_labels else ()
     with naming_bad_images(paths):
         if isinstance(model, RCNN):
             train_rcnn(run, model, training)

@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kdet.evaluation.names import pair_names
@@ -28,7 +29,7 @@ def load_dataset(
     Without `need_images`, a COCO file is read even if its images are absent. `val_data` is a
     second dataset, which supplies "val".
     """
-    if isinstance(data, Dataset) and val_data is None:
+    if isinstance(data, Dataset) and (val_data is None or Path(val_data) == data.val_path):
         return data
     dataset = inspect_dataset(
         data.path if isinstance(data, Dataset) else data, need_images, val_data
@@ -67,7 +68,7 @@ def inspect_dataset(
     boxed = any(len(record.truth.labels) for records in splits.values() for record in records)
     if REFUSED not in problems.by_kind() and not boxed:
         problems.refuse(path, f"no boxes were found in this {format} dataset")
-    return dataset
+    return dataset if val_data is None else replace(dataset, val_path=Path(val_data))
 
 
 def recognise(path: Path) -> tuple[Path, dict[str, Path]]:

@@ -33,6 +33,7 @@ class Dataset:
     stated: dict[str, list[Record]] = field(default_factory=dict)  # the splits before that
     left_out: dict[str, list[Entry]] = field(default_factory=dict)  # missing or damaged images
     problems: Problems = field(default_factory=Problems)
+    val_path: Path | None = None  # of a separate validation set
 
     @classmethod
     def from_splits(

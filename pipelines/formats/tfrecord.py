@@ -85,7 +85,7 @@ def _label_map(folder: Path) -> dict[Any, str]:
 
 
 def _parse_label_map(file: Path) -> dict[Any, str]:
-    from google.protobuf.text_encoding import CUnescape  # type: ignore[import-untyped]
+    from google.protobuf.text_encoding import CUnescape
 
     tokens = [t for t in _TOKEN.findall(read_text(file, MAX_YAML_BYTES)) if not t.startswith("#")]
     names, item, depth = {}, {}, 0
@@ -106,7 +106,7 @@ def _parse_label_map(file: Path) -> dict[Any, str]:
 def _examples(file: Path) -> Iterator[dict[str, Any]]:
     """Each example's features, as lists."""
     import tensorflow as tf
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
 
     compression = "GZIP" if head(file, 3) == b"\x1f\x8b\x08" else ""
     count = size = 0

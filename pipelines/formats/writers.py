@@ -100,7 +100,7 @@ def write_yolo(root: Path, names: list[str], splits: Splits) -> None:
 
 def write_tfrecords(root: Path, names: list[str], splits: Splits) -> None:
     import tensorflow as tf
-    from google.protobuf.text_encoding import CEscape  # type: ignore[import-untyped]
+    from google.protobuf.text_encoding import CEscape
 
     items = (
         f'item {{\n  id: {n}\n  name: "{CEscape(name, as_utf8=True)}"\n}}\n'

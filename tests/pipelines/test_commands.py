@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import yaml
+from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from PIL import Image
 
 import kdet
+from kdet.cli import main
 from kdet.pipelines.run_folder import KeepBestAndLast
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import scenes, write, write_coco, write_yolo
@@ -80,7 +82,7 @@ def test_progress_goes_to_standard_error_without_tensorflows_noise(training):
     _, done = training
     lines = done.stderr.splitlines()
     epochs = [line for line in lines if line.startswith("epoch")]
-    assert (len(epochs), len(lines)) == (24, 29), done.stderr
+    assert (len(epochs), len(lines)) == (24, 30), done.stderr
     assert all(word in epochs[0] for word in ("class_loss", "box_loss", "val_AP50", "left"))
     assert done.stdout.split()[:4] == ["class", "AP", "AP50", "cat"]
 
@@ -135,6 +137,10 @@ def test_the_export_matches_predict_on_mixed_sizes(folder, data, tmp_path):
         assert_allclose(served["boxes"][n, :count], expected.boxes, atol=0.01)
         assert_allclose(served["scores"][n, :count], expected.scores, atol=1e-4)
     assert iou(predictions[1].boxes[0], predictions[2].boxes[0]) > 0.9
+    upright.save(tiff := tmp_path / "scan.tif")
+    assert_allclose(kdet.predict(folder, tiff, 0.05)[0].boxes, predictions[2].boxes, atol=0.01)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="convert TIFF"):
+        serve(image_bytes=tf.constant([tiff.read_bytes()]))
 
 
 def test_a_saved_config_starts_a_new_run_beside_the_old(folder, tmp_path, monkeypatch):
@@ -178,6 +184,7 @@ def test_mistakes_get_one_message(folder, data, tmp_path):
         (["train", *TINY, "--data", data, "--image-size", "100", *out], "multiples of 32"),
         (["train", *TINY, "--data", data, "--backbone", "vgg", *out], "unknown backbone 'vgg'"),
         (["train", *TINY, "--data", data, "--weights", "gone", *out], "gone: no such weights"),
+        (["train", *TINY, "--val-data", data, *out], "--val-data needs --data"),
         (["train", "--config", "gone.yaml", *out], "gone.yaml: No such file"),
         (
             ["eval", folder, "--data", other],
@@ -200,8 +207,28 @@ def test_a_truncated_image_is_named(folder, tmp_path):
     path = root / "images/train/train.2.jpg"
     path.write_bytes(path.read_bytes()[:1000])
     assert f"{path}: " in refusal("predict", folder, path, "--json")
-    assert f"{path}: " in refusal("train", *TINY, "--data", root, "--out", tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+
+
+def test_bad_images_and_a_separate_validation_set(tmp_path, monkeypatch):
+    def fit(run, model, training):  # reads every image, and spares compiling a step
+        print(f"fitted on {len({int(np.sum(i)) for x, _ in training for i in x})}", file=sys.stderr)
+        model.save(run.folder / "best.keras")
+
+    monkeypatch.setattr("kdet.pipelines.train._fit", fit)
+    content, out = scenes(), tmp_path / "out"
+    train = write_yolo(tmp_path / "a", {"train": content["train"]})
+    val = write_coco(tmp_path / "b", {"x": content["val"]})
+    for path in (train / "images/train/train.0.jpg", val / "x2017/val.0.jpg"):
+        Image.open(path).copy().save(path, "TIFF")
+    (cut := train / "images/train/train.2.jpg").write_bytes(cut.read_bytes()[:1000])
+    (gone := val / "x2017/val.3.jpg").unlink()
+    arguments = ["train", *TINY, "--data", train, "--val-data", val, "--epochs", 1, "--out", out]
+    result = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
+    before, after = result.stderr.split("fitted on 3")
+    assert f"{cut}: the image is truncated" in before and f"{gone}: the image is missing" in before
+    assert "3 train, 3 val images" in before and "2 missing or damaged images" in after
+    assert json.loads((out / "metrics.json").read_text())["left_out"] == [str(gone)]
+    assert yaml.safe_load((out / "config.yaml").read_text())["val_data"] == str(val)
 
 
 def test_models_lists_the_presets():

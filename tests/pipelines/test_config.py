@@ -20,20 +20,20 @@ def rates(optimizer, *steps):
 def test_arguments_win_over_the_file_and_the_file_over_defaults(tmp_path):
     write(tmp_path / "c.yaml", "model: retinanet\nlearning_rate: 1e-3\nbatch_size: 2\nsteps: 9\n")
     config = TrainConfig.load(tmp_path / "c.yaml", {"batch_size": 4, "epochs": 7, "data": "d"})
-    config = config.completed(25)
+    config = config.completed(25, 1e-4)
     assert (config.learning_rate, config.batch_size, config.epochs) == (0.001, 4, 7)
     assert (config.preset, config.weights) == ("paper", "imagenet")
 
 
 def test_the_default_schedule_warms_up_and_decays():
-    config = TrainConfig(model="retinanet", learning_rate=1.0, epochs=10).completed(100)
+    config = TrainConfig(model="retinanet", learning_rate=1.0, epochs=10).completed(100, 1e-4)
     expected = [0.01, 0.505, 1.0, 0.51, 0.02]
     assert rates(make_optimizer(config, 1000), 0, 50, 100, 550, 1000) == pytest.approx(expected)
 
 
 def test_the_papers_schedule():
     config = TrainConfig.load(ROOT / "examples/retinanet_paper.yaml", {"data": "coco"})
-    config = config.completed(7393)
+    config = config.completed(7393, 1e-4)
     optimizer = make_optimizer(config, 90_000)
     assert config.epochs == 13
     expected = [0.005, 0.01, 0.001, 0.0001]
@@ -43,7 +43,7 @@ def test_the_papers_schedule():
 def test_sgd_decays_as_strongly_as_the_papers_l2():
     settings = {"schedule": "steps", "drop_steps": [999], "warmup_steps": 0, "learning_rate": 0.1}
     config = TrainConfig(model="retinanet", optimizer="sgd", weight_decay=0.002, **settings)
-    optimizer = make_optimizer(config.completed(1), 1000)
+    optimizer = make_optimizer(config.completed(1, 1e-4), 1000)
     kernel, bias = keras.Variable([1.0], name="kernel"), keras.Variable([1.0], name="bias")
     weight, velocity = 1.0, 0.0
     for _ in range(150):

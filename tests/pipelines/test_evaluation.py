@@ -162,7 +162,12 @@ def test_perfect_boxes_score_1_and_are_saved_with_the_datasets_ids(format, tmp_p
     root, content = WRITERS[format](tmp_path / "data", scenes()), scenes()["val"]
     names = ["fox", *reversed(CLASS_NAMES)]
     model = SimpleNamespace(
-        class_names=names, trained_on="", parents=(), score_threshold=0, nms_threshold=0.5
+        class_names=names,
+        trained_on="",
+        parents=(),
+        needs_proposals=False,
+        score_threshold=0,
+        nms_threshold=0.5,
     )
 
     def detect(model, paths, score):

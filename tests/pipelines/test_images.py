@@ -99,7 +99,8 @@ def test_kinds_of_image(format, modes, options, in_graph, assert_reads):
             picture.putalpha(128)
         if "append_images" in options:
             picture = picture.resize((40, 24))
-        assert_reads(encoded(picture, format, **options), in_graph=in_graph)
+        assert_reads(data := encoded(picture, format, **options), in_graph=in_graph)
+        assert_array_equal(decode(data), on_host(data))
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tiff"])

@@ -6,10 +6,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import kdet
-from kdet.ops.types import FILL
+from kdet.evaluation.types import Truth, box_areas
+from kdet.ops.matching import match
+from kdet.ops.types import FILL, Batch, Unmatched
+from kdet.pipelines.crowded import pieces
 from kdet.pipelines.images import letterbox
 from kdet.pipelines.inputs import fitted_canvas
+from kdet.pipelines.sources import expand
 from tests.pipelines.datasets import CLASS_NAMES, scenes, write_yolo
+from tests.support import random_boxes
 
 RAMP = np.stack([*np.mgrid[0:240:10, 0:240:6], np.full((24, 40), 90)], axis=-1).astype("uint8")
 
@@ -21,6 +26,7 @@ def model():
         resize="letterbox",
         training_sizes=lambda: [(64, 96)],
         trained_on="",
+        needs_proposals=False,
     )
 
 
@@ -77,3 +83,37 @@ def test_a_split_without_boxes_is_refused(tmp_path):
     root = write_yolo(tmp_path, {**scenes(), "val": {"a": (50, 50, [])}})
     with pytest.raises(kdet.InputError, match="the val images have no boxes"):
         kdet.batches(root, "val", model())
+
+
+def test_a_crowded_image_does_not_widen_every_batch(tmp_path):
+    content, boxes = scenes(count=10), random_boxes(np.random.default_rng(0), 3000, extent=60.0)
+    content["train"]["train.3"] = (64, 96, [(1, box) for box in boxes.clip(0, 64).tolist()])
+    dataset = kdet.load_dataset(write_yolo(tmp_path, content))
+    crowded = dataset.splits["train"][3].truth.boxes
+    data = kdet.batches(dataset, "train", model(), 1)
+    assert data.element_spec[1]["labels"].shape[1] <= 100
+    parts = [y for _, y in data.as_numpy_iterator() if y["crowd"].any()]
+    seen = np.concatenate([y["boxes"][(y["labels"] >= 0) & ~y["crowd"]] for y in parts])
+    assert len(crowded) > 2900
+    assert_allclose(np.sort(seen, axis=0), np.sort(crowded, axis=0), atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_object_is_background_in_a_part_of_its_image(seed):
+    rng = np.random.default_rng(seed)
+    corners = rng.uniform(0, 600, (count := rng.integers(101, 900), 2))
+    boxes = np.hstack([corners, corners + rng.uniform(4, 60, (count, 2))]).astype("float32")
+    flags = np.zeros(count, bool)
+    own = np.zeros(count, int)
+    for piece in pieces(Truth(boxes, np.arange(count), flags, flags, box_areas(boxes)), 100):
+        assert len(piece.labels) <= 100
+        y = {key: values[None] for key, values in piece._asdict().items()}
+        matches = match(boxes, Batch.from_xy(np.zeros((1, 1, 1, 3)), y), 0.5, 0.4)
+        assert not (np.asarray(matches) == Unmatched.BACKGROUND).any()
+        np.add.at(own, piece.labels[~piece.crowd], 1)
+    assert (own == 1).all()
+
+
+def test_a_16_bit_pillow_image_is_not_clipped():
+    (pixels,) = expand(Image.fromarray(RAMP[..., 0].astype("uint16") * 257))
+    assert_array_equal(pixels, RAMP[..., [0, 0, 0]])
