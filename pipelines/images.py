@@ -14,6 +14,7 @@ import tensorflow as tf
 from kdet.errors import InputError
 from kdet.ops.types import FILL
 from kdet.pipelines.image_files import MAX_PIXELS, TOO_LARGE, open_image, orientation, stored_pixels
+from kdet.reading import FileError
 
 UNREADABLE = (
     "kdet: image_bytes must be a JPEG, PNG, GIF, still WebP, or uncompressed BMP of 8, 24 or 32 "
@@ -25,6 +26,12 @@ _BGRA_MASKS = bytes.fromhex("0000ff00 00ff0000 ff00")
 _EXIF_BYTES = 1 << 16  # the most that a JPEG segment holds
 _JPEG_HEAD = 4 * _EXIF_BYTES
 _ORIENTATION_TAG = 0x0112
+_DECODING_ERRORS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.NotFoundError,
+    tf.errors.UnknownError,
+    FileError,
+)
 
 
 class Letterboxed(NamedTuple):
@@ -205,10 +212,10 @@ def naming_bad_images(paths: Iterable[Path]) -> Iterator[None]:
     """If TensorFlow fails on an image, find out which: its own errors do not name the file."""
     try:
         yield
-    except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError, tf.errors.UnknownError):
+    except _DECODING_ERRORS:
         for path in paths:
             try:
                 decode(tf.io.read_file(str(path)))
-            except (tf.errors.OpError, InputError) as error:
+            except (tf.errors.OpError, FileError) as error:
                 raise InputError(f"{path}: the image is truncated or damaged") from error
         raise

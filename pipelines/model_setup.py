@@ -23,8 +23,13 @@ from kdet.weights.wordtree import read_tree, renamed_by_map
 TORCHVISION_RATE = 1e-4  # its backbones have smaller weights than timm's, which Adam moves further
 
 
-def detector_for(config: TrainConfig, dataset: Dataset) -> tuple[Detector, dict[str, Any]]:
-    """The detector, and the settings that were chosen on the way."""
+def detector_for(
+    config: TrainConfig, dataset: Dataset, anchors: bool = True
+) -> tuple[Detector, dict[str, Any]]:
+    """The detector, and the settings that were chosen on the way.
+
+    With `anchors`, the model's are checked against the data, and fitted to it if need be.
+    """
     preset = find_preset(config.model, config.preset)
     weights = open_weights(
         None if config.weights.lower() == "none" else config.weights, config.model
@@ -55,7 +60,8 @@ def detector_for(config: TrainConfig, dataset: Dataset) -> tuple[Detector, dict[
         **_classes(config, dataset, start),
     )
     new_head = start is None or not kept_classes(start, model)
-    check_anchors(model, dataset, fit=config.fit_anchors and new_head)
+    if anchors:
+        check_anchors(model, dataset, fit=config.fit_anchors and new_head)
     rate = preset.learning_rate
     choices: dict[str, Any] = {
         "base_rate": min(rate, TORCHVISION_RATE) if getattr(model, "torchvision", False) else rate,

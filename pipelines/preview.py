@@ -29,10 +29,10 @@ def untrained_model(dataset: Dataset, config: StrPath | None = None, **settings:
     settings = {key: value for key, value in settings.items() if value is not None}
     if config is None and "model" not in settings:
         settings = DEFAULT_MODEL | settings
-    fixed = {"data": dataset.path, "weights": "none", "fit_anchors": False}
+    fixed = {"data": dataset.path, "weights": "none"}
     chosen = TrainConfig.load(config, settings | fixed)
     keras.utils.set_random_seed(chosen.seed)
-    return detector_for(chosen, dataset)[0]
+    return detector_for(chosen, dataset, anchors=False)[0]
 
 
 def anchor_coverage(model: Detector, dataset: Dataset) -> dict[str, Any] | None:

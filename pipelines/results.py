@@ -15,7 +15,7 @@ from kdet.evaluation.types import Detections
 from kdet.pipelines.files import read_json
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
-from kdet.pipelines.formats.records import Record
+from kdet.pipelines.formats.records import Record, id_text
 from kdet.reading import StrPath, reading
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def evaluate_results(
         dataset.evaluation_split(split), key=lambda r: (isinstance(r.image_id, str), r.image_id)
     )
     with reading(Path(results), "COCO results"):
-        passed_over = {str(entry.image_id) for entry in dataset.unreadable(split)}
+        passed_over = {id_text(entry.image_id) for entry in dataset.unreadable(split)}
         where = f"the {split} split of {dataset.path}"
         detections = _read_results(Path(results), records, passed_over, where)
     left_out = announce(dataset, split, records)
@@ -73,13 +73,13 @@ def _read_results(
     items = read_json(path)
     if not isinstance(items, list):
         raise ValueError("expected a list of detections")
-    by_id = {str(record.image_id): record for record in records}
+    by_id = {id_text(record.image_id): record for record in records}
     if len(by_id) < len(records):
         raise InputError(f"{where} has images of the same name, which results cannot tell apart")
     rows: dict[str, list[list[float]]] = {image: [] for image in by_id}
-    labels = {str(key): label for key, label in records[0].category_ids.items()}
+    labels = {id_text(key): label for key, label in records[0].category_ids.items()}
     for item in items:
-        image, category = str(item["image_id"]), str(item["category_id"])
+        image, category = id_text(item["image_id"]), id_text(item["category_id"])
         if image not in by_id:
             if image in passed_over:
                 continue

@@ -12,8 +12,8 @@ from kdet.pipelines.files import is_visible
 from kdet.pipelines.formats import coco, table, tfrecord, voc, yolo
 from kdet.pipelines.formats.checking import check_part
 from kdet.pipelines.formats.dataset import Dataset
-from kdet.pipelines.formats.layout import split_of
-from kdet.pipelines.formats.problems import NOT_USED, REFUSED, UNLABELLED, Problems
+from kdet.pipelines.formats.layout import IMAGE_FOLDERS, split_of, subfolders
+from kdet.pipelines.formats.problems import NO_TEST, NOT_USED, REFUSED, UNLABELLED, Problems
 from kdet.pipelines.formats.records import UNSPLIT, Annotations, Part
 from kdet.pipelines.scan import scan_images
 from kdet.reading import FileError, StrPath
@@ -63,7 +63,8 @@ def inspect_dataset(
             if not splits[name] and left_out[name] and name != "test":
                 first = left_out[name][0]
                 cause = f"none of its images can be read; the first should be {first.image}"
-                problems.refuse(first.source, cause)
+                hint = ". To use another split alone, pass its file" * (format in ("COCO", "CSV"))
+                problems.refuse(first.source, cause + hint * (len(parts) > 1))
         dataset = Dataset.from_splits(path, format, names, splits, left_out, problems)
     boxed = any(len(record.truth.labels) for records in splits.values() for record in records)
     if REFUSED not in problems.by_kind() and not boxed:
@@ -75,7 +76,7 @@ def recognise(path: Path) -> tuple[Path, dict[str, Path]]:
     """The dataset's own folder or file, and a file of each format there, the preferred first."""
     if not os.path.exists(path):
         raise FileError(path, "no such file or folder")
-    found = {name: files[0] for name, reader in READERS.items() if (files := reader.find(path))}
+    found = _formats(path)
     inside = [path / name for name in os.listdir(path) if is_visible(name)] if path.is_dir() else []
     if len(inside) == 1 and inside[0].is_dir() and split_of(inside[0].name) == UNSPLIT:
         with suppress(FileError):  # an archive unpacks into a folder of its own
@@ -86,7 +87,18 @@ def recognise(path: Path) -> tuple[Path, dict[str, Path]]:
             "not a dataset that kdet knows. Expected YOLO labels with a data.yaml or classes.txt, "
             "VOC XML files, COCO JSON, a CSV file of boxes, or TFRecords",
         )
+    # Datasets in folders of their own, so that the user learns that they are not used.
+    for folder in subfolders(path):
+        if split_of(folder.name) == UNSPLIT and folder.name.lower() not in IMAGE_FOLDERS:
+            found |= {name: file for name, file in _formats(folder).items() if name not in found}
     return path, found
+
+
+def _formats(path: Path) -> dict[str, Path]:
+    found = {name: files[0] for name, reader in READERS.items() if (files := reader.find(path))}
+    if "YOLO" in found and found["YOLO"].suffix.lower() == ".txt":
+        found["YOLO"] = found.pop("YOLO")  # without settings, it tells the least
+    return found
 
 
 def _read(path: Path, problems: Problems, names: Sequence[str] = ()) -> tuple[str, Annotations]:
@@ -106,8 +118,7 @@ def _read(path: Path, problems: Problems, names: Sequence[str] = ()) -> tuple[st
         images = {str(entry.image) for entry in annotations.splits.pop("test").entries}
         problems[:] = [p for p in problems if p.kind != UNLABELLED or p.file not in images]
         if images:
-            kind = "Test splits passed over for having no annotations"
-            problems.add(kind, path, "the test split has no annotations; passed over")
+            problems.add(NO_TEST, path, "the test split has no annotations; passed over")
     return format, annotations
 
 

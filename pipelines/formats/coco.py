@@ -9,7 +9,7 @@ from typing import Any
 
 from kdet.pipelines.formats.layout import annotation_files, file_per_split, head, locate_images
 from kdet.pipelines.formats.problems import Problems
-from kdet.pipelines.formats.records import Annotations, Entry, Object, Part
+from kdet.pipelines.formats.records import Annotations, Entry, Object, Part, id_text, stated_size
 from kdet.reading import FileError, read_bytes, reading
 
 
@@ -44,14 +44,13 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
             document = {"categories": [], **document, "annotations": []}
         listed, images, items = (document[key] for key in ("categories", "images", "annotations"))
         categories = _categories(listed, items)
-        # Ids pair as text, since exports mix 7 and "7".
-        names = {str(key): name for key, name in categories.items()}
-        objects: dict[str, list[Object]] = {str(image["id"]): [] for image in images}
+        names = {id_text(key): name for key, name in categories.items()}
+        objects: dict[str, list[Object]] = {id_text(image["id"]): [] for image in images}
         if len(objects) < len(images):
             raise FileError(file, "two images have the same id")
         for item, line in zip(items, _lines(data, b"bbox", len(items)), strict=True):
             try:
-                objects[str(item["image_id"])].append(_object(item, names, line))
+                objects[id_text(item["image_id"])].append(_object(item, names, line))
             except (KeyError, TypeError, ValueError):
                 problems.refuse(file, _mistake(item, objects, names), line)
 
@@ -60,7 +59,7 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
         ]
         paths = locate_images(file, split, files)
         entries = [
-            Entry(paths[name], image["id"], file, objects[str(image["id"])], _size(image), line)
+            Entry(paths[name], image["id"], file, objects[id_text(image["id"])], _size(image), line)
             for image, name, line in zip(
                 images, files, _lines(data, b"file_name", len(images)), strict=True
             )
@@ -92,7 +91,7 @@ def _categories(listed: list[dict[str, Any]], items: list[dict[str, Any]]) -> di
         key, name = category["id"], str(category["name"]).strip()
         # Roboflow lists the name of the whole group as a first category, which has no boxes.
         is_group = category.get("supercategory") == "none" and name in groups
-        if is_group and not any(str(item.get("category_id")) == str(key) for item in items):
+        if is_group and not any(id_text(item.get("category_id")) == id_text(key) for item in items):
             continue
         if categories.setdefault(key, name) != name:
             raise ValueError(f"{categories[key]!r} and {name!r} have the same id")
@@ -100,21 +99,21 @@ def _categories(listed: list[dict[str, Any]], items: list[dict[str, Any]]) -> di
 
 
 def _size(image: dict[str, Any]) -> tuple[float, float]:
-    return float(image.get("height") or 0), float(image.get("width") or 0)
+    return stated_size(image.get("height"), image.get("width"))
 
 
 def _object(item: dict[str, Any], names: dict[str, str], line: int | None) -> Object:
     x, y, width, height = map(float, item["bbox"] if isinstance(item["bbox"], list) else ())
     crowd, difficult = bool(int(item.get("iscrowd") or 0)), bool(int(item.get("difficult") or 0))
-    name, area = names[str(item["category_id"])], float(item.get("area") or 0)
+    name, area = names[id_text(item["category_id"])], float(item.get("area") or 0)
     return Object(x, y, x + width, y + height, name, line, crowd, difficult, area)
 
 
 def _mistake(item: dict[str, Any], images: dict[str, Any], names: dict[str, str]) -> str:
     which = f"annotation {item.get('id')}"
-    if str(item.get("image_id")) not in images:
+    if id_text(item.get("image_id")) not in images:
         return f"{which} has the unknown image_id {item.get('image_id')!r}"
-    if str(category := item.get("category_id")) not in names:
+    if id_text(category := item.get("category_id")) not in names:
         return (
             f"{which} has the unknown category_id {category!r}; "
             "do the annotations and the categories count from different numbers?"

@@ -45,9 +45,14 @@ class Dataset:
         left_out: dict[str, list[Entry]],
         problems: Problems,
     ) -> "Dataset":
-        splits = {name: records for name, records in splits.items() if records}
+        splits = {
+            name: splits[name] for name in ("train", UNSPLIT, "val", "test") if splits.get(name)
+        }
         if UNSPLIT in splits and "val" in splits and "train" not in splits:
-            splits["train"], left_out["train"] = splits.pop(UNSPLIT), left_out.pop(UNSPLIT)
+            splits, left_out["train"] = (
+                {"train": splits.pop(UNSPLIT), **splits},
+                left_out.pop(UNSPLIT),
+            )
         stated = dict(splits)
         _note_shared(splits, problems)
         divided = None

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 REFUSED = "Mistakes that stop training"
 LEFT_OUT = "Images left out"
+NO_TEST = "Test splits passed over for having no annotations"
 NOT_USED = "Labels not used"
 UNLABELLED = "Images with no label file, taken as background"
 

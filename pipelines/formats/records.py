@@ -84,3 +84,17 @@ def number(text: str) -> float:
         return float(text.replace(",", "."))
     except ValueError:
         raise ValueError(f"{text[:40]!r} is not a number") from None
+
+
+def stated_size(height: object, width: object) -> tuple[float, float]:
+    """Zeros if it makes no sense, which does no harm: the image's own size is used."""
+    try:
+        size = float(str(height)), float(str(width))
+    except ValueError:
+        return 0, 0
+    return size if all(0 < side < 1e9 for side in size) else (0, 0)
+
+
+def id_text(key: object) -> str:
+    """Ids pair as text, since exports mix 7, 7.0 and "7"."""
+    return str(key).removesuffix(".0") if type(key) is float else str(key)

@@ -9,7 +9,15 @@ from pathlib import Path
 
 from kdet.pipelines.formats.layout import annotation_files, file_per_split, head, locate_images
 from kdet.pipelines.formats.problems import Problems
-from kdet.pipelines.formats.records import Annotations, Entry, Object, Part, ids_from_zero, number
+from kdet.pipelines.formats.records import (
+    Annotations,
+    Entry,
+    Object,
+    Part,
+    ids_from_zero,
+    number,
+    stated_size,
+)
 from kdet.reading import FileError, read_text, reading
 
 _SUFFIXES = {".csv", ".tsv"}
@@ -115,14 +123,18 @@ def _entries(
                 raise ValueError(f"has {len(cells)} values, not {len(first)}; is a comma unquoted?")
             if not row["image"]:
                 raise ValueError("names no image")
-            height, width = (number(row.get(side) or "0") for side in ("height", "width"))
-            stated.setdefault(row["image"], ((height, width), line))
+            stated.setdefault(
+                row["image"], (stated_size(row.get("height"), row.get("width")), line)
+            )
             if any(row[key] for key in _CORNERS):
                 objects[row["image"]].append(_object(row, line, delimiter, known))
         except ValueError as error:
             problems.refuse(file, str(error), line)
-    paths = locate_images(file, split, list(stated))
-    return [Entry(paths[n], paths[n].stem, file, objects[n], *stated[n]) for n in stated]
+    entries: dict[Path, Entry] = {}
+    for name, path in locate_images(file, split, list(stated)).items():
+        entry = entries.get(path, Entry(path, path.stem, file, [], *stated[name]))
+        entries[path] = entry._replace(objects=[*entry.objects, *objects[name]])  # any spelling
+    return list(entries.values())
 
 
 def _object(row: dict[str, str], line: int, delimiter: str, known: set[str]) -> Object:

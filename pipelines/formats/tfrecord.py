@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kdet.cache import cache_folder, replacing
+from kdet.errors import InputError
 from kdet.pipelines.files import MAX_YAML_BYTES, is_visible, visible_files
 from kdet.pipelines.formats.layout import (
     LABEL_FOLDERS,
@@ -143,8 +144,7 @@ def _entries(
             name = re.sub(r"[^\w .()+-]|^\.", "_", path_parts(stated)[-1][-60:]) or f"{line}.jpg"
             image = cache_folder("tfrecords-1") / key / str(line) / name
             if not image.exists():
-                with replacing(image) as partial:
-                    partial.write_bytes(example["image/encoded"][0])
+                _unpack(example["image/encoded"][0], image)
             image_id: int | str = image.stem if source_id in ("", stated) else source_id
             with suppress(ValueError):
                 image_id = int(source_id) if str(int(source_id)) == source_id else image_id
@@ -152,6 +152,17 @@ def _entries(
             objects = _objects(example, categories, mapped, line)
             entries.append(Entry(image, image_id, file, objects, (height, width), line))
     return entries
+
+
+def _unpack(encoded: bytes, image: Path) -> None:
+    try:
+        with replacing(image) as partial:
+            partial.write_bytes(encoded)
+    except OSError as error:
+        raise InputError(
+            f"{image}: cannot unpack the TFRecords' images here: {error.strerror}; "
+            "set KDET_CACHE to a folder with room for them"
+        ) from error
 
 
 def _objects(

@@ -16,7 +16,7 @@ from kdet.pipelines.formats.layout import (
     split_of,
     subfolders,
 )
-from kdet.pipelines.formats.problems import NOT_USED, UNLABELLED, Problems
+from kdet.pipelines.formats.problems import NO_TEST, NOT_USED, UNLABELLED, Problems
 from kdet.pipelines.formats.records import UNSPLIT, Annotations, Entry, Part, ids_from_zero
 from kdet.pipelines.formats.voc_xml import Document, parse
 from kdet.pipelines.image_files import SUFFIXES, find_images
@@ -31,9 +31,15 @@ def find(path: Path) -> list[Path]:
 
 def read(path: Path, problems: Problems) -> Annotations:
     splits: dict[str, list[Entry]] = defaultdict(list)
-    for root in _roots(path):
+    for root in (roots := _roots(path)):
         for name, entries in _read_set(root, problems).items():
-            splits[name] += entries
+            if name == "test" and len(roots) > 1 and not any(e.objects for e in entries):
+                problems.add(NO_TEST, root, "the test split has no annotations; passed over")
+            else:
+                splits[name] += entries
+    for entry in (entry for split in splits.values() for entry in split):
+        if entry.source == entry.image:
+            problems.add(UNLABELLED, entry.image, "has no XML file; taken as background")
     names = sorted({item.name for split in splits.values() for e in split for item in e.objects})
     if (order := path / "labels.txt").is_file():
         listed = dict.fromkeys(name for _, name in numbered_lines(order))
@@ -94,11 +100,7 @@ def _read_set(root: Path, problems: Problems) -> dict[str, list[Entry]]:
         if image not in entries and image.parent in image_folders:
             entries[image] = Entry(image, _key(image, root), image)
 
-    splits = _divide(sorted(entries.values(), key=lambda e: str(e.image_id)), root, problems)
-    for entry in (entry for split in splits.values() for entry in split):
-        if entry.source == entry.image:
-            problems.add(UNLABELLED, entry.image, "has no XML file; taken as background")
-    return splits
+    return _divide(sorted(entries.values(), key=lambda e: str(e.image_id)), root, problems)
 
 
 def _pairs(

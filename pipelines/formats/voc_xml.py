@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from kdet.pipelines.formats.problems import Problems
-from kdet.pipelines.formats.records import MAX_LABEL_BYTES, Object, number
+from kdet.pipelines.formats.records import MAX_LABEL_BYTES, Object, number, stated_size
 from kdet.reading import FileError, read_bytes, reading
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -30,10 +30,7 @@ def parse(path: Path, problems: Problems) -> Document:
     for item in root.findall("object"):
         with problems.collecting(), reading(path, "VOC XML", line=lines[item]):
             objects.append(_object(item, lines[item]))
-    try:
-        size = number(_text(root, "size/height")), number(_text(root, "size/width"))
-    except ValueError:  # the image's own is used anyway
-        size = (0, 0)
+    size = stated_size(root.findtext("size/height"), root.findtext("size/width"))
     return Document(_text(root, "filename", ""), size, lines.get(root.find("size")), objects)
 
 

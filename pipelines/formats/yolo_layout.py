@@ -96,7 +96,7 @@ def label_folders(images: Path) -> list[Path]:
             twins = [
                 f for f in subfolders(folder.parent) if f.name.lower() in ("labels", "annotations")
             ]
-            return [*(twin / inner for twin in reversed(twins)), images]
+            return [*(twin / inner for twin in reversed(twins)), images / "labels", images]
     return [images / "labels", images]
 
 
@@ -213,16 +213,17 @@ def _listed(file: Path, roots: list[Path]) -> list[Path]:
 
 
 def _by_folder(root: Path, problems: Problems) -> dict[str, list[Path]]:
-    """The images of every folder that has labels, in the split that the folder is named for."""
+    """The images of each folder that has labels or a usual name, in the split of that name."""
     folders = defaultdict(list)
     splits: dict[str, list[Path]] = defaultdict(list)
     for image in find_images(root):
         folders[image.parent].append(image)
     for folder, images in folders.items():
-        name = split_of(folder.relative_to(root))
+        inner = folder.relative_to(root)
+        usual = all(top.lower() in (*SPLIT_WORDS, *IMAGE_FOLDERS) for top in inner.parts[:1])
         labelled = any(visible_files(place, {".txt"}, depth=0) for place in label_folders(folder))
-        if labelled or name != UNSPLIT:
-            splits[name] += images
+        if labelled or (usual and inner.parts):  # others hold masks or drawn copies
+            splits[split_of(inner)] += images
     if "train" in splits:
         for image in splits.pop(UNSPLIT, []):
             problems.add(NOT_USED, image, "not used; the split folders are")

@@ -207,6 +207,9 @@ def test_a_truncated_image_is_named(folder, tmp_path):
     path = root / "images/train/train.2.jpg"
     path.write_bytes(path.read_bytes()[:1000])
     assert f"{path}: " in refusal("predict", folder, path, "--json")
+    Image.new("RGB", (50, 50)).save(path, "TIFF")
+    path.write_bytes(path.read_bytes()[:1000])
+    assert f"{path}: " in refusal("predict", folder, path, "--json")
 
 
 def test_bad_images_and_a_separate_validation_set(tmp_path, monkeypatch):

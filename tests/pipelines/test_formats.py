@@ -362,7 +362,9 @@ def test_coco_ids_may_be_text(tmp_path):
         for image in document["images"]:
             image["id"] = f"{image['id']}" if image["id"] else "first"
         for item in document["annotations"]:
-            item.update(image_id=item["image_id"] or "first", category_id=str(item["category_id"]))
+            item.update(
+                image_id=float(item["image_id"]) or "first", category_id=str(item["category_id"])
+            )
 
     edit_coco(write_coco(tmp_path, scenes()), as_text)
     assert_holds(dataset := load_dataset(tmp_path), scenes())

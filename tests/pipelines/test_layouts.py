@@ -69,6 +69,10 @@ def test_a_vocdevkit_joins_its_years(tmp_path):
     write(tmp_path / "VOCdevkit/VOCcode/readme.txt", "")
     assert_clean(tmp_path)
     assert_clean(tmp_path / "VOCdevkit")
+    write(root / "ImageSets/Main/test.txt", "withheld")
+    write_image(root / "JPEGImages/withheld.jpg", 9, 9)
+    write_voc(root.with_name("VOC2007"), {"test": {"a": (50, 50, [(0, [1, 1, 9, 9])])}})
+    assert [record.image_id for record in load_dataset(tmp_path).splits["test"]] == ["a"]
 
 
 def test_voc_names_that_went_stale(tmp_path):
@@ -171,6 +175,7 @@ def test_yolo_with_only_a_file_of_names(images, labels, names, tmp_path):
     with pytest.raises(InputError, match=r"add a classes\.txt"):
         load_dataset(tmp_path)
     write(tmp_path / names, NAMES)
+    write_image(tmp_path / "runs/train/samples/val.0.jpg", 9, 9)
     assert_clean(tmp_path)
 
 
@@ -225,6 +230,20 @@ def test_labels_held_twice_say_which_were_used(tmp_path, caplog):
     assert load_dataset(tmp_path).format == "VOC"
     assert "these COCO labels are not used; the VOC labels are" in caplog.text
     assert load_dataset(tmp_path / "annotations/instances_val2017.json").format == "COCO"
+
+
+def test_labels_that_darknet_made_from_voc_give_way_to_it(tmp_path, caplog):
+    write(write_voc(tmp_path, scenes()) / "labels/train.0.txt", "0 .5 .5 .1 .1")
+    write_coco(tmp_path / "export", scenes())
+    assert_holds(load_dataset(tmp_path), scenes())
+    assert "these YOLO labels are not used" in caplog.text
+    assert "these COCO labels are not used" in caplog.text
+
+
+def test_two_spellings_in_a_table_are_one_image(tmp_path):
+    write_csv(tmp_path, scenes(), header=False)
+    rewrite(tmp_path, "train_labels.csv", lambda text: text.replace("images/", ".\\images\\", 1))
+    assert_clean(tmp_path)
 
 
 def test_a_table_of_the_whole_set_gives_way_to_those_of_the_splits(tmp_path, caplog):
