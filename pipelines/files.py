@@ -57,7 +57,7 @@ def visible_files(folder: Path, suffixes: set[str], depth: int | None = None) ->
 
     They lie at most `depth` folders down, or at any depth.
     """
-    found = []
+    found, ends = [], tuple(suffixes)
     for parent, folders, names in os.walk(folder, followlinks=True):
         here, real = Path(parent), Path(parent).resolve()
         at_bottom = len(here.parts) - len(folder.parts) == depth
@@ -66,7 +66,7 @@ def visible_files(folder: Path, suffixes: set[str], depth: int | None = None) ->
             for name in ([] if at_bottom else folders)
             if is_visible(name) and not real.is_relative_to((here / name).resolve())  # a loop
         ]
-        wanted = (name for name in names if name[name.rfind(".") :].lower() in suffixes)
+        wanted = [name for name in names if name.lower().endswith(ends)]
         found += [here / name for name in wanted if is_visible(name)]
     return sorted(found, key=lambda path: path.parts)
 

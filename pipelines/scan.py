@@ -46,7 +46,7 @@ def scan_images(paths: Iterable[Path], dataset: Path) -> dict[Path, Scan]:
             scans[path] = Scan("the image is missing")
         else:
             times = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
-            stamps[path] = f"{path.name}:{status.st_ino}:{status.st_size}:{times}"
+            stamps[path] = f"{status.st_size}:{times}:{os.path.abspath(path)}"
     if new := {stamp: os.path.abspath(p) for p, stamp in stamps.items() if stamp not in known}:
         known |= zip(new, _scan_all(list(new.values())), strict=True)
         # A fault may pass, as a network drive's does, so it is not kept.

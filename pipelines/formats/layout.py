@@ -60,7 +60,7 @@ def annotation_files(path: Path, suffixes: set[str], fits: Callable[[Path], bool
             f for f in subfolders(folder) if f.name.lower() in named or split_of(f.name) != UNSPLIT
         ]
 
-    folders = [path, *inside(path), *(deeper for f in inside(path) for deeper in inside(f))]
+    folders = [path, *(f for inner in inside(path) for f in (inner, *inside(inner)))]
     return [file for f in folders for file in visible_files(f, suffixes, depth=0) if fits(file)]
 
 
