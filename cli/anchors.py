@@ -2,6 +2,8 @@ import json
 
 import click
 
+from kdet.cli.datasets import prepare_to_read
+
 
 @click.command()
 @click.argument("path")
@@ -10,6 +12,7 @@ import click
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def anchors(path: str, count: int, image_size: int, as_json: bool) -> None:
     """Fit K anchors to the training boxes of a dataset."""
+    prepare_to_read(path)
     from kdet.pipelines.anchors import find_anchors
 
     found = find_anchors(path, count, image_size)

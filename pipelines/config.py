@@ -135,7 +135,7 @@ class TrainConfig(pydantic.BaseModel):
             epochs = math.ceil(self.steps / per_epoch)
         else:
             enough = min(max(math.ceil(TARGET_STEPS / per_epoch), MIN_EPOCHS), MAX_EPOCHS)
-            epochs = self.epochs or enough
+            epochs = self.epochs or (math.ceil(enough / 2) if self.alternating else enough)
         if (last := max([self.warmup_steps or 0, *self.drop_steps])) >= epochs * per_epoch:
             log.warning(
                 "The schedule changes at step %d, past this run's %d", last, epochs * per_epoch

@@ -22,7 +22,7 @@ class ZoomOutCrop(Augmentation):
     """Puts half the images on a larger canvas, crops that, stretches it to size and mirrors it.
 
     A crop has 30 to 100% of each side, an aspect ratio within 2, a drawn least IoU with some
-    object, and an object's centre inside. Only boxes whose centre is inside stay.
+    object, and an object's centre inside. Only objects whose centre is inside stay.
 
     Args:
         flip: Probability of a left-right mirror.
@@ -58,7 +58,8 @@ class ZoomOutCrop(Augmentation):
         passes &= (wide <= 2 * tall) & (tall <= 2 * wide)
         first = ops.min(ops.where(passes, np.arange(TRIES + 1, dtype="int32"), TRIES), axis=1)
 
-        labels = ops.where(gather(holds_centre, first[:, None])[:, 0], batch.labels, PADDING)
+        stays = gather(holds_centre, first[:, None])[:, 0] | batch.ignore
+        labels = ops.where(stays, batch.labels, PADDING)
         x1, y1, x2, y2 = corners(gather(crops, first[:, None])[:, 0])
         mirrored = mirror[:, 0] < self.flip
         x1, x2 = ops.where(mirrored, x2, x1), ops.where(mirrored, x1, x2)

@@ -36,6 +36,8 @@ class Detector(keras.Model):
         network: Gives raw outputs from images. It stays available as `detector.network`.
         image_size: The side, or height and width, that pictures are resized to.
         resize: "letterbox" keeps a picture's shape and pads it; "stretch" fills the canvas.
+        tile: The side, or height and width, of the overlapping pieces that `kdet.batches` and
+            `kdet.predict` cut each picture into before resizing. Default: pictures stay whole.
         multi_scale: Longer sides, among which training draws a new one every ten batches.
         augmentation: Layers applied in training. Default: `ColorJitter` and `FlipScaleCrop`.
         precision: Of the training step. Inference is always float32, so that a model gives the
@@ -58,6 +60,7 @@ class Detector(keras.Model):
         class_names: Sequence[str],
         image_size: int | Sequence[int] = 640,
         resize: str = "letterbox",
+        tile: int | Sequence[int] | None = None,
         multi_scale: Sequence[int] = (),
         augmentation: Sequence[Augmentation] | None = None,
         precision: str = "auto",
@@ -78,11 +81,14 @@ class Detector(keras.Model):
             self._checked_size(side)
         if resize not in ("letterbox", "stretch"):
             raise InputError(f"unknown resize {resize!r}; use letterbox or stretch")
+        if tile and self.needs_proposals:
+            raise InputError("tiles are not for models that need selective search")
         set_precision(network, "float32")
         self.network = network
         self.class_names = names
         self.image_size = size
         self.resize = resize
+        self.tile = tuple(np.broadcast_to(tile, 2).tolist()) if tile else None
         self.multi_scale = list(multi_scale)
         self.augmentation = augmentation_layers() if augmentation is None else list(augmentation)
         self.precision = precision
@@ -236,6 +242,7 @@ class Detector(keras.Model):
             "class_names": list(self.class_names),
             "image_size": list(self.image_size),
             "resize": self.resize,
+            "tile": list(self.tile) if self.tile else None,
             "multi_scale": list(self.multi_scale),
             "augmentation": keras.saving.serialize_keras_object(list(self.augmentation)),
             "precision": self.precision,
