@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -15,24 +16,58 @@ from kdet.cli.console import start_tensorflow
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each image.")
 @click.option(
+    "--format",
+    "formats",
+    type=click.Choice(["jsonl", "coco", "yolo"]),
+    multiple=True,
+    help="What to write to DIR; may be repeated. [default: jsonl]",
+)
+@click.option("--no-pictures", is_flag=True, help="Do not draw the boxes.")
+@click.option(
+    "--max-detections", type=click.IntRange(1), help="In one image. [default: the model's]"
+)
+@click.option(
     "--out",
     type=Path,
     metavar="DIR",
-    help="For pictures and detections.jsonl. [default: runs/predict; nothing with --json]",
+    help="For pictures and results. [default: runs/predict; nothing with --json alone]",
 )
-def predict(model: str, paths: list[str], score: float, as_json: bool, out: Path | None) -> None:
-    """Find objects in images, or folders of them, with MODEL."""
+def predict(
+    model: str,
+    paths: list[str],
+    score: float,
+    as_json: bool,
+    formats: list[str],
+    no_pictures: bool,
+    max_detections: int | None,
+    out: Path | None,
+) -> None:
+    """Find objects with MODEL in images, videos, folders or patterns such as 'photos/**/*.jpg'."""
     start_tensorflow()
+    from kdet.factory import load_model
     from kdet.pipelines.files import unused_path
-    from kdet.pipelines.predict import saving, stream_predictions
+    from kdet.pipelines.outputs import FORMATS, saving_pictures
+    from kdet.pipelines.predict import predictions_of
+    from kdet.pipelines.sources import expand
 
-    predictions = stream_predictions(model, paths, score)
-    if out is not None or not as_json:
-        predictions = saving(predictions, out or unused_path(Path("runs", "predict")))
+    pictures = expand(paths)
+    if len(pictures) > 1:  # the shell may have expanded a pattern
+        pictures = [picture._replace(optional=True) for picture in pictures]
+    detector = load_model(model)
+    if max_detections:
+        detector.keep_up_to(max_detections)
+    predictions = predictions_of(detector, pictures, score)
+    predictions = chain([next(predictions)], predictions)  # so that a failure leaves no files
+    if out is not None or formats or not as_json:
+        (out := out or unused_path(Path("runs", "predict"))).mkdir(parents=True, exist_ok=True)
+        predictions = predictions if no_pictures else saving_pictures(predictions, out)
+        for name in dict.fromkeys(formats or ["jsonl"]):
+            predictions = FORMATS[name](predictions, out, detector.class_names)
     for prediction in predictions:
         if as_json:
             click.echo(json.dumps(prediction.to_json()))
         else:
             counts = Counter(prediction.class_names).most_common()
             found = ", ".join(f"{count} {name}" for name, count in counts)
-            click.echo(f"{prediction.image}: {found or 'nothing'}")
+            frame = "" if prediction.frame is None else f", frame {prediction.frame}"
+            click.echo(f"{prediction.image}{frame}: {found or 'nothing'}")

@@ -28,6 +28,15 @@ from kdet.cli.options import image_size
     metavar="N|HxW",
     help="Mostly multiples of 32. [default: the preset's longer side, shaped to the data]",
 )
+@click.option(
+    "--tile",
+    type=image_size,
+    metavar="N|HxW",
+    help="Work on pieces of this size, for small objects in large images.",
+)
+@click.option(
+    "--max-detections", type=int, help="In one image. [default: 100, more if the data has]"
+)
 @click.option("--epochs", type=int, help="[default: 30, more for a small dataset]")
 @click.option("--batch-size", type=int, help="[default: 8]")
 @click.option("--seed", type=int, help="[default: 0]")

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from kdet.pipelines.inputs import batches as batches
     from kdet.pipelines.linear_heads import fit_linear_heads as fit_linear_heads
     from kdet.pipelines.predict import predict as predict
+    from kdet.pipelines.predict import stream_predictions as stream_predictions
     from kdet.pipelines.results import evaluate_results as evaluate_results
     from kdet.pipelines.selective_search import propose as propose
     from kdet.pipelines.train import train as train
@@ -72,6 +73,7 @@ _HOMES = {
     "predict": "pipelines.predict",
     "propose": "pipelines.selective_search",
     "read_tree": "weights.wordtree",
+    "stream_predictions": "pipelines.predict",
     "train": "pipelines.train",
 }
 

@@ -21,7 +21,7 @@ MIN_BOXES_PER_ANCHOR = 10  # fewer would fit the sample, not the kind of data
 
 def find_anchors(data: Dataset | StrPath, count: int = 9, image_size: int = 416) -> dict[str, Any]:
     """k-means "anchors" [w, h] for the letterboxed training boxes, "mean_iou" and "recall"."""
-    sizes = _box_sizes(load_dataset(data), (image_size, image_size), "letterbox")
+    sizes = _box_sizes(load_dataset(data), (image_size, image_size), "letterbox", None)
     anchors = cluster(sizes, count)
     return {"anchors": anchors.round(1).tolist(), **coverage(sizes, anchors)._asdict()}
 
@@ -33,7 +33,7 @@ def check_anchors(model: "Detector", data: Dataset | StrPath, fit: bool = True) 
     """
     if (anchors := model.anchor_sizes()) is None:
         return None
-    sizes = _box_sizes(load_dataset(data), model.image_size, model.resize)
+    sizes = _box_sizes(load_dataset(data), model.image_size, model.resize, model.tile)
     before = after = coverage(sizes, anchors)
     if (
         fit
@@ -54,11 +54,13 @@ def check_anchors(model: "Detector", data: Dataset | StrPath, fit: bool = True) 
     return after
 
 
-def _box_sizes(dataset: Dataset, canvas: tuple[int, int], resize: str) -> np.ndarray:
+def _box_sizes(
+    dataset: Dataset, canvas: tuple[int, int], resize: str, tile: tuple[int, int] | None
+) -> np.ndarray:
     """Widths and heights of the training objects as the network sees them."""
     sizes = []
     for record in dataset.split("train"):
-        scales = np.divide(canvas, record.size)[::-1]
+        scales = np.divide(canvas, tile or record.size)[::-1]
         boxes = record.truth.boxes[~(record.truth.crowd | record.truth.difficult)]
         sizes.append(
             (boxes[:, 2:] - boxes[:, :2]) * (scales if resize == "stretch" else scales.min())

@@ -41,6 +41,8 @@ class TrainConfig(pydantic.BaseModel):
     backbone: str | None = None
     weights: str = "imagenet"
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    tile: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    max_detections: PositiveInt | None = None
     box_loss: str | None = None
     box_weight: NonNegativeFloat | None = None
     fit_anchors: bool = True
@@ -100,6 +102,8 @@ class TrainConfig(pydantic.BaseModel):
             settings["model"] = load_model(settings["weights"]).name
         if "model" not in settings:
             raise InputError("no model was named; give --model, one of those in `kdet models`")
+        if "tile" in settings:
+            settings.setdefault("image_size", settings["tile"])
         if "data" not in settings:
             settings = DEMO_SETTINGS | settings
         try:
@@ -117,6 +121,8 @@ class TrainConfig(pydantic.BaseModel):
             raise InputError("`alternating` is only for faster-rcnn and faster-rcnn-fpn")
         if detector is RCNN and (config.box_loss or config.box_weight is not None):
             raise InputError("rcnn fits its boxes by ridge regression, so it has no box loss")
+        if config.alternating and config.tile:
+            raise InputError("`alternating` does not work with `tile`")
         if config.val_data and not config.data:
             raise InputError("--val-data needs --data")
         if config.tree_map and not config.tree:

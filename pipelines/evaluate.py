@@ -11,9 +11,9 @@ from kdet.errors import InputError
 from kdet.evaluation.metrics import find_metric
 from kdet.evaluation.names import lifted, pair_names
 from kdet.factory import load_model
+from kdet.pipelines.detection import detect
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
-from kdet.pipelines.predict import detect
 from kdet.pipelines.proposals import searched
 from kdet.pipelines.results import announce, write_results
 from kdet.reading import StrPath

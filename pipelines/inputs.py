@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from kdet.pipelines.formats.records import Record
 from kdet.pipelines.images import decode, letterbox, per_corner
 from kdet.pipelines.proposals import searched
 from kdet.pipelines.selective_search import padded
+from kdet.pipelines.tiles import cut, tile_records, warn_of_large_objects
 from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,7 @@ def batches(
     "train" is shuffled anew each epoch, and its last batch is filled up with repeats. An image
     that is far fuller than the rest comes in parts. Other splits give each image once, in order.
     Asking for "train" notes those images in the model, so that `evaluate` can tell when it meets
-    one.
+    one. For a model with tiles, every split gives the tiles with objects and some without.
 
     `image_labels` is a folder of images for each class, which YOLO9000 trains on beside the boxes.
     `proposer` gives each record's proposals in its own pixels. For a model that needs proposals,
@@ -57,6 +59,7 @@ def batches(
     if proposer is not None or model.needs_proposals:
         proposals = proposer(records) if proposer else searched(model, records, split)
     if split != "train":
+        records = tile_records(records, model.tile) if model.tile else records
         return record_batches(records, model.image_size, model.resize, batch_size, None, proposals)
     labelled = []
     if image_labels is not None:
@@ -65,8 +68,12 @@ def batches(
         labelled = image_label_records(image_labels, model.class_names)
     note_training(model, records + labelled)
     records = records * max(math.ceil(len(labelled) / (LABELS_PER_BOXED * len(records))), 1)
+    records += labelled
+    if model.tile:
+        warn_of_large_objects(records, model.tile)
+        records = tile_records(records, model.tile)
     canvas = model.training_sizes()[-1]
-    return record_batches(records + labelled, canvas, model.resize, batch_size, seed, proposals)
+    return record_batches(records, canvas, model.resize, batch_size, seed, proposals)
 
 
 def note_training(model: Detector, records: Sequence[Record]) -> None:
@@ -106,9 +113,11 @@ def record_batches(
     if proposals is not None:
         regions = tf.constant(padded(proposals, max(1, *map(len, proposals))), tf.float32)
 
-    def load(index: tf.Tensor) -> tuple[Any, dict[str, tf.Tensor]]:
-        owner = owners[index]
-        image = letterbox(decode(tf.io.read_file(paths[owner])), canvas, resize)
+    def read(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return index, decode(tf.io.read_file(paths[owners[index]]))
+
+    def example(index: tf.Tensor, pixels: tf.Tensor) -> tuple[Any, dict[str, tf.Tensor]]:
+        owner, image = owners[index], letterbox(pixels, canvas, resize)
         y = {name: column[starts[index] : starts[index + 1]] for name, column in columns.items()}
         x, scale = image.pixels, per_corner(image.extent / image.size)
         y["boxes"] *= scale
@@ -117,16 +126,33 @@ def record_batches(
         return x, {**y, "extent": image.extent, "image_label": image_labels[owner]}
 
     count = len(shown)
-    cached = count * canvas[0] * canvas[1] * 3 <= CACHE_BYTES
-    examples = tf.data.Dataset.range(count)
+    fitting = CACHE_BYTES // (canvas[0] * canvas[1] * 3)
+    cached, shuffled = count <= fitting, shuffle_seed is not None
+    if records[0].origin is None:
+        files = tf.data.Dataset.range(count)
+    else:  # the first and the end of each picture's tiles, which are cut from one decoding
+        sizes = [len(list(run)) for _, run in groupby(records[n].path for n, _ in shown)]
+        files = tf.data.Dataset.from_tensor_slices((np.cumsum(sizes) - sizes, np.cumsum(sizes)))
+    if shuffled and not cached:
+        files = files.shuffle(len(files), seed=shuffle_seed)
+    if records[0].origin is None:
+        examples = files.map(lambda index: example(*read(index)), tf.data.AUTOTUNE)
+    else:
+        origins = tf.constant([records[n].origin for n, _ in shown])
+
+        def tiles(first: tf.Tensor, pixels: tf.Tensor, end: tf.Tensor) -> tf.data.Dataset:
+            rows = tf.data.Dataset.range(first, end)
+            return rows.map(lambda n: example(n, cut(pixels, origins[n], records[0].size)))
+
+        examples = files.map(lambda first, end: (*read(first), end), 2).flat_map(tiles)
+        examples = examples.apply(tf.data.experimental.assert_cardinality(count))
     if cached:
-        examples = examples.map(load, num_parallel_calls=tf.data.AUTOTUNE).cache()
-    if shuffle_seed is not None:
+        examples = examples.cache()
+    if shuffled:
         # One more slot than images reads the source to its end, which completes the cache.
-        examples = examples.shuffle(count + 1, seed=shuffle_seed).repeat()
-        examples = examples.take(math.ceil(count / batch_size) * batch_size)
-    if not cached:
-        examples = examples.map(load, num_parallel_calls=tf.data.AUTOTUNE)
+        if cached or records[0].origin is not None:
+            examples = examples.shuffle(min(count, fitting) + 1, seed=shuffle_seed)
+        examples = examples.repeat().take(math.ceil(count / batch_size) * batch_size)
 
     shapes = {"boxes": [slots, 4], "labels": [slots], "crowd": [slots], "difficult": [slots]}
     fills = {"boxes": 0.0, "labels": PADDING, "crowd": False, "difficult": False, "extent": 0.0}
@@ -137,7 +163,7 @@ def record_batches(
         batch_size,
         padded_shapes=(x_shapes, {**shapes, "extent": [2], "image_label": []}),
         padding_values=(x_fills, {**fills, "image_label": PADDING}),
-        drop_remainder=shuffle_seed is not None,  # there is none; this makes the size static
+        drop_remainder=shuffled,  # there is none; this makes the size static
     ).prefetch(2)
 
 

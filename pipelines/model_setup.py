@@ -1,5 +1,7 @@
 """The detector that a run's settings and data call for."""
 
+import logging
+import math
 from typing import Any
 
 import keras
@@ -19,6 +21,8 @@ from kdet.pipelines.formats.image_labels import labelled_images
 from kdet.pipelines.inputs import fitted_canvas
 from kdet.weights.transfer import kept_classes
 from kdet.weights.wordtree import read_tree, renamed_by_map
+
+log = logging.getLogger(__name__)
 
 TORCHVISION_RATE = 1e-4  # its backbones have smaller weights than timm's, which Adam moves further
 
@@ -58,7 +62,9 @@ def detector_for(
         precision=config.precision,
         image_size=size,
         **_classes(config, dataset, start),
+        **config.model_dump(include={"tile"}, exclude_none=True),
     )
+    _set_cap(model, config.max_detections, dataset)
     new_head = start is None or not kept_classes(start, model)
     if anchors:
         check_anchors(model, dataset, fit=config.fit_anchors and new_head)
@@ -73,6 +79,17 @@ def detector_for(
     if start is None and not isinstance(model, RCNN):
         choices |= {"box_loss": preset.box_loss, "box_weight": preset.box_weight}
     return model, choices
+
+
+def _set_cap(model: Detector, cap: int | None, dataset: Dataset) -> None:
+    """By default, leave room for half as many again as the fullest image has."""
+    if cap is None:
+        records = (record for split in ("train", "val") for record in dataset.split(split))
+        if (most := max(len(record.truth.labels) for record in records)) <= model.max_detections:
+            return
+        cap = 100 * math.ceil(1.5 * most / 100)
+        log.info("An image has %d objects, so the model keeps up to %d detections", most, cap)
+    model.keep_up_to(cap)
 
 
 def _classes(config: TrainConfig, dataset: Dataset, start: Detector | None) -> dict[str, Any]:

@@ -1,68 +1,67 @@
-"""Detections for pictures of any size."""
+"""Detections for pictures of any size, and for videos."""
 
-import json
-import logging
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 
 from kdet.detectors.base import Detector
+from kdet.errors import InputError
 from kdet.evaluation.types import Detections
 from kdet.factory import load_model
+from kdet.pipelines.detection import find
 from kdet.pipelines.draw import draw_detections
 from kdet.pipelines.files import unused_path
-from kdet.pipelines.images import Letterboxed, decode, letterbox, naming_bad_images, per_corner
-from kdet.pipelines.postprocess import final_detections
-from kdet.pipelines.selective_search import padded, search
-from kdet.pipelines.sources import Source, expand, pixels_of
+from kdet.pipelines.sources import Picture, Source, expand, frames_of, pixels_of
+from kdet.pipelines.video import read_frames
 from kdet.reading import StrPath
 
-log = logging.getLogger(__name__)
-
 DEFAULT_SCORE = 0.3
-BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One image's detections, best first, in its upright pixels."""
+    """One image's or frame's detections, best first, in its upright pixels."""
 
-    image: Path | np.ndarray
+    image: Path | np.ndarray  # for a frame, the video
     boxes: np.ndarray  # [n, 4] xyxy
     scores: np.ndarray  # [n]
     labels: np.ndarray  # [n] indices into the model's class list
     class_names: list[str]  # [n]
+    size: tuple[int, int]  # height and width
+    frame: int | None = None  # from 0
+
+    @property
+    def stem(self) -> str:
+        stem = self.image.stem if isinstance(self.image, Path) else "image"
+        return stem if self.frame is None else f"{stem}_{self.frame:06}"
 
     def to_json(self) -> dict[str, Any]:
         rows = zip(self.boxes.tolist(), self.class_names, self.scores.tolist(), strict=True)
         return {
             "image": str(self.image) if isinstance(self.image, Path) else None,
+            **({} if self.frame is None else {"frame": self.frame}),
             "detections": [
                 {"box": [round(v, 2) for v in box], "label": name, "score": round(score, 5)}
                 for box, name, score in rows
             ],
         }
 
-    def draw(self) -> Image.Image:
-        """The picture with labelled boxes."""
-        picture = Image.fromarray(np.asarray(pixels_of(self.image)))
+    def draw(self, pixels: np.ndarray | None = None) -> Image.Image:
+        """The picture with labelled boxes. It is read again, unless its `pixels` are given."""
+        if pixels is None and self.frame is not None and isinstance(self.image, Path):
+            pixels = next(read_frames(self.image, self.frame))
+        picture = Image.fromarray(np.asarray(pixels_of(self.image if pixels is None else pixels)))
         detections = Detections(self.boxes, self.scores, self.labels)
         return draw_detections(picture, detections, self.class_names)
 
     def save_picture(self, folder: Path) -> Path:
         """Draw into `folder` under the image's own name, numbered if that is taken."""
-        stem = self.image.stem if isinstance(self.image, Path) else "image"
         folder.mkdir(parents=True, exist_ok=True)
-        path = unused_path(folder / f"{stem}.jpg")
+        path = unused_path(folder / f"{self.stem}.jpg")
         self.draw().save(path, quality=92)
         return path
 
@@ -70,70 +69,26 @@ class Prediction:
 def predict(
     model: Detector | StrPath, images: Source | Iterable[Source], score: float = DEFAULT_SCORE
 ) -> list[Prediction]:
-    """Detect objects above `score` in files, folders or uint8 RGB arrays [h, w, 3]."""
+    """Detect objects above `score` in images, videos, folders, patterns or uint8 RGB arrays.
+
+    An unreadable file in a folder or pattern is logged and passed over. A named one is an error.
+    """
     return list(stream_predictions(model, images, score))
 
 
 def stream_predictions(
     model: Detector | StrPath, images: Source | Iterable[Source], score: float = DEFAULT_SCORE
 ) -> Iterator[Prediction]:
-    """`predict`, one image at a time. Paths and the model are checked before it returns."""
-    sources = expand(images)
-    detector = load_model(model)
-    return (
-        Prediction(source, *found, [detector.class_names[label] for label in found.labels])
-        for source, found in zip(sources, detect(detector, sources, score), strict=True)
-    )
+    """`predict`, one at a time. Paths and the model are checked before it returns."""
+    pictures = expand(images)
+    return predictions_of(load_model(model), pictures, score)
 
 
-def saving(predictions: Iterable[Prediction], folder: Path) -> Iterator[Prediction]:
-    """Pass `predictions` on, writing a picture and a line of JSON for each. Overwrites nothing."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with unused_path(folder / "detections.jsonl").open("x") as lines:
-        for prediction in predictions:
-            prediction.save_picture(folder)
-            print(json.dumps(prediction.to_json()), file=lines)
-            yield prediction
-    log.info("Saved pictures and %s", lines.name)
-
-
-def detect(
-    model: Detector, sources: Sequence[Path | np.ndarray], score: float
-) -> Iterator[Detections]:
-    paths = [source for source in sources if isinstance(source, Path)]
-    proposals = search(model, sources) if model.needs_proposals else None
-    with naming_bad_images(paths):
-        for batch in _letterboxed_batches(sources, model.image_size, model.resize):
-            count, inputs = len(batch.pixels), batch.pixels
-            if proposals is not None:
-                boxes = padded(list(islice(proposals, count)), model.max_proposals)
-                inputs = {
-                    "images": inputs,
-                    "proposals": boxes * per_corner(batch.extent / batch.size),
-                }
-            # A short last batch is filled with repeats, because each new shape is a compilation.
-            rows = np.arange(min(BATCH_SIZE, len(sources))) % count
-            inputs = keras.tree.map_structure(partial(np.take, indices=rows, axis=0), inputs)
-            shortlist = {k: v[:count] for k, v in model.on_batch("shortlist", inputs).items()}
-            final = final_detections(model, shortlist, batch.extent, batch.size, score)
-            columns = (final[key].numpy() for key in ("count", *Detections._fields))
-            for found, *fields in zip(*columns, strict=True):
-                yield Detections(*fields).select(slice(found))
-
-
-def _letterboxed_batches(
-    sources: Sequence[Path | np.ndarray], canvas: tuple[int, int], resize: str
-) -> Iterator[Letterboxed]:
-    names = [os.fsencode(source) for source in sources if isinstance(source, Path)]
-    if len(names) == len(sources) > BATCH_SIZE:  # enough to repay building a parallel pipeline
-        files = tf.data.Dataset.from_tensor_slices(names).map(
-            lambda name: letterbox(decode(tf.io.read_file(name)), canvas, resize),
-            num_parallel_calls=tf.data.AUTOTUNE,
-        )
-        yield from files.batch(BATCH_SIZE).prefetch(2)
-        return
-    for start in range(0, len(sources), BATCH_SIZE):
-        images = [
-            letterbox(pixels_of(s), canvas, resize) for s in sources[start : start + BATCH_SIZE]
-        ]
-        yield Letterboxed(*map(tf.stack, zip(*images, strict=True)))
+def predictions_of(model: Detector, pictures: list[Picture], score: float) -> Iterator[Prediction]:
+    read = not pictures
+    for picture, size, found in find(model, frames_of(pictures), score):
+        read = True
+        names = [model.class_names[label] for label in found.labels]
+        yield Prediction(picture.video or picture.source, *found, names, size, picture.frame)
+    if not read:
+        raise InputError("none of the files could be read")

@@ -18,6 +18,7 @@ from kdet.pipelines.files import unused_path
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.inputs import record_batches
 from kdet.pipelines.model_setup import detector_for
+from kdet.pipelines.tiles import tile_records
 from kdet.reading import StrPath
 
 DEFAULT_MODEL = {"model": "retinanet", "preset": "small"}
@@ -45,6 +46,7 @@ def draw_samples(model: Detector, dataset: Dataset, folder: Path, count: int = 1
     folder.mkdir(parents=True, exist_ok=True)
     records = dataset.relabelled(dataset.split("train"), model.class_names)
     chosen = random.Random(0).sample(records, min(len(records), max(count, BATCH_SIZE)))
+    chosen = tile_records(chosen, model.tile) if model.tile else chosen
     data = record_batches(chosen, model.image_size, model.resize, BATCH_SIZE, shuffle_seed=0)
     paths: list[Path] = []
     for x, y in data.repeat().as_numpy_iterator():

@@ -16,9 +16,8 @@ from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.evaluation.types import box_areas
 from kdet.factory import load_model
-from kdet.pipelines.images import naming_bad_images
 from kdet.pipelines.sources import Source, expand, pixels_of
-from kdet.reading import StrPath
+from kdet.reading import StrPath, read_bytes
 
 CACHE = "proposals-1"
 MIN_SIDE = 0.02  # of the longer side of the picture
@@ -29,7 +28,10 @@ def propose(model: Detector | StrPath, images: Source | Iterable[Source]) -> np.
     detector = load_model(model)
     if not detector.needs_proposals:
         raise InputError(f"{detector.name} takes no proposals")
-    return padded(list(search(detector, expand(images))), detector.max_proposals)
+    return padded(
+        list(search(detector, [picture.source for picture in expand(images)])),
+        detector.max_proposals,
+    )
 
 
 def padded(proposals: Sequence[np.ndarray], count: int) -> np.ndarray:
@@ -37,20 +39,23 @@ def padded(proposals: Sequence[np.ndarray], count: int) -> np.ndarray:
 
 
 def search(model: Detector, sources: Sequence[Path | np.ndarray]) -> Iterator[np.ndarray]:
-    """At most `model.max_proposals` boxes for each picture."""
     pool = ThreadPoolExecutor(os.cpu_count())  # OpenCV works outside the interpreter's lock
     try:
-        with naming_bad_images(source for source in sources if isinstance(source, Path)):
-            for boxes in pool.map(partial(_cached, side=model.search_size), sources):
-                yield boxes[: model.max_proposals]
+        yield from pool.map(partial(proposals_of, model), sources)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _cached(source: Path | np.ndarray, side: int) -> np.ndarray:
-    content = source.read_bytes() if isinstance(source, Path) else source.tobytes()
-    settings = f"{side} {getattr(source, 'shape', '')}"
-    key = hashlib.sha256(settings.encode() + content).hexdigest()
+def proposals_of(model: Detector, source: Path | np.ndarray) -> np.ndarray:
+    """Only files are cached, so that a video's frames do not fill the disk."""
+    side, most = model.search_size, model.max_proposals
+    return (_cached(source, side) if isinstance(source, Path) else _selective_search(source, side))[
+        :most
+    ]
+
+
+def _cached(source: Path, side: int) -> np.ndarray:
+    key = hashlib.sha256(b"%d " % side + read_bytes(source)).hexdigest()
     file = cache_folder(CACHE) / key[:2] / f"{key[2:]}.npy"
     with suppress(OSError, ValueError, EOFError):
         return np.load(file)

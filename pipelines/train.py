@@ -13,6 +13,7 @@ from kdet.detectors.regions.rcnn import RCNN
 from kdet.factory import load_model
 from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.demo import write_demo_dataset
+from kdet.pipelines.detection import BATCH_SIZE
 from kdet.pipelines.evaluate import evaluate
 from kdet.pipelines.fitting import Fitting
 from kdet.pipelines.formats import load_dataset
@@ -20,7 +21,7 @@ from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.images import naming_bad_images
 from kdet.pipelines.inputs import batches
 from kdet.pipelines.model_setup import detector_for
-from kdet.pipelines.predict import BATCH_SIZE, stream_predictions
+from kdet.pipelines.predict import stream_predictions
 from kdet.pipelines.run_folder import new_run_folder
 from kdet.pipelines.stages import train_alternating, train_rcnn
 from kdet.reading import StrPath

@@ -127,6 +127,12 @@ class Detector(keras.Model):
         """Freeze the backbone up to its map of stride 2 ** `stages`, and train the rest."""
         raise NotImplementedError
 
+    def keep_up_to(self, detections: int) -> None:
+        """Set `max_detections`, and raise the caps before it to suit. Call it before `compile`."""
+        self.max_detections = detections
+        self.max_candidates = max(self.max_candidates, 10 * detections)
+        self._compiled.clear()
+
     def anchor_sizes(self) -> np.ndarray | None:
         """Widths and heights [n, 2] of the anchors at `image_size`, if there are any."""
         return None

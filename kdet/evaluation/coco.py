@@ -8,21 +8,23 @@ from faster_coco_eval import COCO, COCOeval_faster
 
 from kdet.evaluation.types import Detections, Truth, box_areas
 
+COCO_CAP = 100
+
 # name: (curve, IoU thresholds, size range, cap on detections), as indices into COCO's tables
 _ALL = slice(None)
 FIGURES: dict[str, tuple[str, int | slice, int, int]] = {
-    "AP": ("precision", _ALL, 0, 2),
-    "AP50": ("precision", 0, 0, 2),
-    "AP75": ("precision", 5, 0, 2),
-    "APs": ("precision", _ALL, 1, 2),
-    "APm": ("precision", _ALL, 2, 2),
-    "APl": ("precision", _ALL, 3, 2),
+    "AP": ("precision", _ALL, 0, -1),
+    "AP50": ("precision", 0, 0, -1),
+    "AP75": ("precision", 5, 0, -1),
+    "APs": ("precision", _ALL, 1, -1),
+    "APm": ("precision", _ALL, 2, -1),
+    "APl": ("precision", _ALL, 3, -1),
     "AR1": ("recall", _ALL, 0, 0),
     "AR10": ("recall", _ALL, 0, 1),
     "AR100": ("recall", _ALL, 0, 2),
-    "ARs": ("recall", _ALL, 1, 2),
-    "ARm": ("recall", _ALL, 2, 2),
-    "ARl": ("recall", _ALL, 3, 2),
+    "ARs": ("recall", _ALL, 1, -1),
+    "ARm": ("recall", _ALL, 2, -1),
+    "ARl": ("recall", _ALL, 3, -1),
 }
 
 
@@ -50,6 +52,14 @@ def coco_metrics(
     evaluator = COCOeval_faster(
         index(true_rows), index(found_rows), "bbox", print_function=_discard
     )
+    # COCO counts 100 detections of a class in an image, which would punish fuller images.
+    if max((np.bincount(t.labels).max(initial=0) for t in truths), default=0) > COCO_CAP:
+        evaluator.params.maxDets = [
+            1,
+            10,
+            COCO_CAP,
+            max(COCO_CAP + 1, *(len(d.labels) for d in detections)),
+        ]
     evaluator.evaluate()
     evaluator.accumulate()
 

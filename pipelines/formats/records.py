@@ -26,6 +26,7 @@ class Record:
     category_ids: Mapping[int | str, int]  # and to each class: id to label
     image_label: int = -1  # the class of an image that has a label in place of boxes
     digest: str = ""  # of the image file's bytes
+    origin: tuple[int, int] | None = None  # the top and left, if this is only a tile of `size`
 
 
 class Object(NamedTuple):

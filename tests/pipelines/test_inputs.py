@@ -27,6 +27,7 @@ def model():
         training_sizes=lambda: [(64, 96)],
         trained_on="",
         needs_proposals=False,
+        tile=None,
     )
 
 
@@ -115,5 +116,5 @@ def test_no_object_is_background_in_a_part_of_its_image(seed):
 
 
 def test_a_16_bit_pillow_image_is_not_clipped():
-    (pixels,) = expand(Image.fromarray(RAMP[..., 0].astype("uint16") * 257))
+    ((pixels, *_),) = expand(Image.fromarray(RAMP[..., 0].astype("uint16") * 257))
     assert_array_equal(pixels, RAMP[..., [0, 0, 0]])

@@ -67,6 +67,11 @@ class RegionDetector(MultiTaskDetector):
             "box_deltas": [(n, name) for name in names for n in range(4)],
         }
 
+    def keep_up_to(self, detections: int) -> None:
+        if detections > self.max_detections:
+            self.max_proposals = max(self.max_proposals, 2 * detections)
+        super().keep_up_to(detections)
+
     def part(self, name: str, *inputs: Any, training: bool = False) -> Any:
         return self.network.get_layer(name)(*inputs, training=training)
 

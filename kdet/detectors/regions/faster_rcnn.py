@@ -68,6 +68,13 @@ class FasterRCNN(PooledDetector):
         self.torchvision = torchvision
         self.rpn_objective = MultiTaskLoss(FocalLoss(alpha=None, gamma=0.0), per="row")
 
+    def keep_up_to(self, detections: int) -> None:
+        more = detections > self.max_detections
+        super().keep_up_to(detections)
+        if more:
+            self.training_proposals = max(self.training_proposals, self.max_proposals)
+            self.candidate_anchors = tuple(max(n, 4 * detections) for n in self.candidate_anchors)
+
     def anchor_sizes(self) -> np.ndarray:
         return np.concatenate([self.anchor_shapes * 2**n for n in range(len(self.strides))])
 

@@ -1,0 +1,122 @@
+"""Running a model over a stream of pictures, in batches and in bounded memory."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kdet.detectors.base import Detector
+from kdet.errors import InputError
+from kdet.evaluation.types import Detections
+from kdet.pipelines.images import Letterboxed, letterbox, per_corner
+from kdet.pipelines.postprocess import final_detections
+from kdet.pipelines.selective_search import padded, proposals_of
+from kdet.pipelines.sources import Picture, pixels_of
+from kdet.pipelines.tiles import Size, Tile, cut, merged, tiles_of
+
+BATCH_SIZE = 8
+READERS = min(os.cpu_count() or 1, 8)
+
+
+class Found(NamedTuple):
+    picture: Picture
+    size: Size  # upright
+    detections: Detections
+
+
+class _Piece(NamedTuple):
+    """One row of a batch: a picture, or one of its tiles."""
+
+    picture: Picture
+    size: Size
+    image: Letterboxed
+    proposals: np.ndarray | None = None
+    tile: Tile | None = None
+    is_last: bool = True  # of its picture
+
+
+def detect(
+    model: Detector, sources: Iterable[Path | np.ndarray], score: float
+) -> Iterator[Detections]:
+    """One result for each source."""
+    return (found.detections for found in find(model, map(Picture, sources), score))
+
+
+def find(model: Detector, pictures: Iterable[Picture], score: float) -> Iterator[Found]:
+    """Results in order, for every picture that can be read."""
+    ahead = 2 if model.tile else 2 * BATCH_SIZE  # pictures to tile are large, and make many rows
+    pieces = _read_ahead(partial(_pieces, model), pictures, ahead)
+    rows, parts = 0, []
+    while batch := list(islice(pieces, BATCH_SIZE)):
+        rows = max(rows, len(batch))
+        for piece, detections in zip(batch, _run(model, batch, rows, score), strict=False):
+            if piece.tile is not None:
+                parts.append((piece.tile, detections))
+                if not piece.is_last:
+                    continue
+                detections = merged(parts, piece.size, model.nms_threshold, model.max_detections)
+                parts = []
+            yield Found(piece.picture, piece.size, detections)
+
+
+def _read_ahead(
+    read: Callable[[Picture], Iterable[_Piece]], pictures: Iterable[Picture], ahead: int
+) -> Iterator[_Piece]:
+    waiting: deque[tuple[Picture, Future[Iterable[_Piece]]]] = deque()
+    pictures = iter(pictures)
+    with ThreadPoolExecutor(READERS) as pool:
+        while True:
+            waiting += ((p, pool.submit(read, p)) for p in islice(pictures, ahead - len(waiting)))
+            if not waiting:
+                return
+            picture, future = waiting.popleft()
+            try:
+                yield from future.result()
+            except InputError as error:
+                picture.fail(error)
+
+
+def _pieces(model: Detector, picture: Picture) -> Iterable[_Piece]:
+    def fitted(image: tf.Tensor, *tile: Any) -> Letterboxed:
+        with tf.device("CPU"):
+            return letterbox(cut(image, *tile) if tile else image, model.image_size, model.resize)
+
+    with tf.device("CPU"):
+        pixels = pixels_of(picture.source)
+    size = (pixels.shape[0], pixels.shape[1])
+    if not model.tile:
+        proposals = proposals_of(model, picture.source) if model.needs_proposals else None
+        return [_Piece(picture, size, fitted(pixels), proposals)]
+    tiles, pixels = tiles_of(size, model.tile), np.asarray(pixels)
+    return (
+        _Piece(
+            picture, size, fitted(pixels, tile.origin, model.tile), None, tile, tile is tiles[-1]
+        )
+        for tile in tiles
+    )
+
+
+def _run(model: Detector, batch: list[_Piece], rows: int, score: float) -> Iterator[Detections]:
+    """A short last batch is filled up to `rows` with repeats: each new shape is a compilation."""
+    batch = (batch * rows)[:rows]
+    images = keras.tree.map_structure(lambda *row: np.stack(row), *(piece.image for piece in batch))
+    inputs = images.pixels
+    if model.needs_proposals:
+        boxes = padded([np.asarray(piece.proposals) for piece in batch], model.max_proposals)
+        inputs = {
+            "images": inputs,
+            "proposals": boxes * per_corner(images.extent / images.size).numpy(),
+        }
+    shortlist = model.on_batch("shortlist", inputs)
+    final = final_detections(model, shortlist, images.extent, images.size, score)
+    columns = (final[key].numpy() for key in ("count", *Detections._fields))
+    for count, *fields in zip(*columns, strict=True):
+        yield Detections(*fields).select(slice(count))

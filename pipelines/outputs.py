@@ -1,0 +1,80 @@
+"""Writing predictions as they stream past. Nothing is overwritten."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from pathlib import Path
+
+import numpy as np
+
+from kdet.pipelines.files import unused_path
+from kdet.pipelines.predict import Prediction
+from kdet.pipelines.video import read_frames, video_writer
+
+log = logging.getLogger(__name__)
+
+Stream = Iterable[Prediction]
+
+
+def saving_pictures(predictions: Stream, folder: Path) -> Iterator[Prediction]:
+    """A JPEG of each image and an MP4 of each video, with the boxes drawn."""
+    starts = 0
+
+    def file_of(prediction: Prediction) -> int:
+        nonlocal starts
+        starts += not prediction.frame
+        return starts
+
+    for _, group in groupby(predictions, file_of):
+        first = next(group)
+        if first.frame is None or not isinstance(video := first.image, Path):
+            first.save_picture(folder)
+            yield first
+            continue
+        with video_writer(unused_path(folder / f"{video.stem}.mp4"), video, first.size) as write:
+            for prediction, pixels in zip(chain([first], group), read_frames(video), strict=False):
+                write(np.asarray(prediction.draw(pixels)))
+                yield prediction
+
+
+def saving_jsonl(predictions: Stream, folder: Path, _: Sequence[str]) -> Iterator[Prediction]:
+    with unused_path(folder / "detections.jsonl").open("x") as lines:
+        for prediction in predictions:
+            print(json.dumps(prediction.to_json()), file=lines)
+            yield prediction
+    log.info("Saved %s", lines.name)
+
+
+def saving_coco(predictions: Stream, folder: Path, _: Sequence[str]) -> Iterator[Prediction]:
+    """COCO results, with the ids that kdet gives a dataset that has none: stem and class index."""
+    with unused_path(folder / "results.json").open("x") as file:
+        file.write("[")
+        separator = ""
+        for found in predictions:
+            columns = (found.boxes.tolist(), found.labels.tolist(), found.scores.tolist())
+            for (x1, y1, x2, y2), label, score in zip(*columns, strict=True):
+                item = {"image_id": found.stem, "category_id": label, "score": score}
+                file.write(separator + json.dumps(item | {"bbox": [x1, y1, x2 - x1, y2 - y1]}))
+                separator = ",\n"
+            yield found
+        file.write("]\n")
+    log.info("Saved %s", file.name)
+
+
+def saving_yolo(predictions: Stream, folder: Path, names: Sequence[str]) -> Iterator[Prediction]:
+    """Label files without scores, so that they can be corrected and trained on."""
+    (labels := unused_path(folder / "labels")).mkdir()
+    listed = "".join(" ".join(name.splitlines()) + "\n" for name in names)
+    (labels / "classes.txt").write_text(listed, encoding="utf-8")
+    for found in predictions:
+        boxes = found.boxes / (found.size[::-1] * 2)
+        rows = np.column_stack(
+            [found.labels, (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]
+        )
+        np.savetxt(unused_path(labels / f"{found.stem}.txt"), rows, "%d" + " %.7f" * 4)
+        yield found
+    log.info("Saved %s", labels)
+
+
+FORMATS = {"jsonl": saving_jsonl, "coco": saving_coco, "yolo": saving_yolo}
