@@ -12,7 +12,6 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from kdet.detectors.catalog import find_preset
 from kdet.detectors.regions.faster_rcnn import FasterRCNN
-from kdet.detectors.regions.rcnn import RCNN
 from kdet.errors import InputError
 from kdet.factory import load_model
 from kdet.pipelines.files import read_yaml
@@ -119,8 +118,6 @@ class TrainConfig(pydantic.BaseModel):
             raise InputError("`tree` and `image_labels` are only for yolo9000")
         if config.alternating and not issubclass(detector, FasterRCNN):
             raise InputError("`alternating` is only for faster-rcnn and faster-rcnn-fpn")
-        if detector is RCNN and (config.box_loss or config.box_weight is not None):
-            raise InputError("rcnn fits its boxes by ridge regression, so it has no box loss")
         if config.alternating and config.tile:
             raise InputError("`alternating` does not work with `tile`")
         if config.val_data and not config.data:

@@ -56,8 +56,10 @@ def batches(
     if not any(len(record.truth.labels) for record in records):
         raise InputError(f"{dataset.path}: the {split} images have no boxes")
     proposals = None
-    if proposer is not None or model.needs_proposals:
-        proposals = proposer(records) if proposer else searched(model, records, split)
+    if proposer is not None:
+        proposals = padded(found := proposer(records), max(1, *map(len, found)))
+    elif model.needs_proposals:
+        proposals = padded(searched(model, records, split), model.max_proposals)
     if split != "train":
         records = tile_records(records, model.tile) if model.tile else records
         return record_batches(records, model.image_size, model.resize, batch_size, None, proposals)
@@ -86,7 +88,7 @@ def record_batches(
     resize: str,
     batch_size: int,
     shuffle_seed: int | None,
-    proposals: Sequence[np.ndarray] | None = None,
+    proposals: np.ndarray | None = None,  # [records, P, 4]
 ) -> tf.data.Dataset:
     truths = [record.truth for record in records]
     limit = row_limit(truths) if shuffle_seed is not None else sys.maxsize
@@ -111,7 +113,7 @@ def record_batches(
     }
 
     if proposals is not None:
-        regions = tf.constant(padded(proposals, max(1, *map(len, proposals))), tf.float32)
+        regions = tf.constant(proposals, tf.float32)
 
     def read(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return index, decode(tf.io.read_file(paths[owners[index]]))

@@ -22,6 +22,7 @@ from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.formats.records import Record
 from kdet.pipelines.inputs import note_training, record_batches
 from kdet.pipelines.proposals import searched
+from kdet.pipelines.selective_search import padded
 from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ def fit_linear_heads(
 
 
 def _features(model: RCNN, records: Sequence[Record]) -> Iterator[Features]:
-    proposals = searched(model, records, "train")
+    proposals = padded(searched(model, records, "train"), model.max_proposals)
     data = record_batches(records, model.image_size, model.resize, 1, None, proposals)
     for x, y in tqdm(data.as_numpy_iterator(), "Features", len(records), leave=False, disable=None):
         regions = np.concatenate([y["boxes"], x["proposals"]], axis=1)

@@ -9,8 +9,8 @@ import keras
 from kdet.augment.recipes import augmentation_layers
 from kdet.detectors.base import Detector
 from kdet.detectors.catalog import find_preset
-from kdet.detectors.regions.rcnn import RCNN
 from kdet.detectors.ssd import SSD
+from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
 from kdet.evaluation.names import pair_names
 from kdet.factory import build, open_weights
@@ -65,7 +65,8 @@ def detector_for(
         **config.model_dump(include={"tile"}, exclude_none=True),
     )
     _set_cap(model, config.max_detections, dataset)
-    new_head = start is None or not kept_classes(start, model)
+    # Outside YOLO, the layers that predict boxes do not depend on the classes, and stay.
+    new_head = start is None or (isinstance(model, Yolo) and not kept_classes(start, model))
     if anchors:
         check_anchors(model, dataset, fit=config.fit_anchors and new_head)
     rate = preset.learning_rate
@@ -76,7 +77,7 @@ def detector_for(
     }
     if not isinstance(weights, keras.Model):
         choices["backbone"] = preset.backbone
-    if start is None and not isinstance(model, RCNN):
+    if start is None:
         choices |= {"box_loss": preset.box_loss, "box_weight": preset.box_weight}
     return model, choices
 

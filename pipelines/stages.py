@@ -34,6 +34,7 @@ def train_rcnn(run: Fitting, model: Detector, training: Any) -> None:
 def train_alternating(run: Fitting, model: Detector, training: Any) -> None:
     """`model` keeps its starting weights, which the first two steps each begin from."""
     config = run.config
+    batches(run.dataset, "val", model)  # a fault in it should not wait for the last step
     log.info("Step 1 of 4: the RPN")
     first = _copy(model, frozen=HEAD)
     run.fit_early_stage(first, training, 1)

@@ -161,10 +161,11 @@ class Detector(keras.Model):
 
     def on_batch(self, method: str, inputs: Any) -> Any:
         """Run a method, such as "shortlist", compiled and into NumPy, like `predict_on_batch`."""
-        if method not in self._compiled:
+        key = f"{method} {[tuple(x.shape[1:]) for x in keras.tree.flatten(inputs)]}"
+        if key not in self._compiled:
             # Holding the bound method, not the model, keeps it out of this one's layers.
-            self._compiled[method] = _Method(self, method).predict_on_batch
-        return self._compiled[method](inputs)
+            self._compiled[key] = _Method(self, method).predict_on_batch
+        return self._compiled[key](inputs)
 
     def call(self, inputs: Any, training: bool = False) -> dict[str, Tensor]:
         """Padded "boxes" [B, D, 4], "scores" and "labels" [B, D], and their "count" [B].

@@ -6,7 +6,7 @@ from typing import Any
 from kdet.detectors.base import Detector
 from kdet.detectors.regions.fast_rcnn import FastRCNN
 from kdet.detectors.regions.faster_rcnn import PAPER_ANCHORS, FasterRCNN, FasterRCNNFPN
-from kdet.detectors.regions.rcnn import RCNN
+from kdet.detectors.regions.rcnn import RCNN, RIDGE
 from kdet.detectors.retinanet import RetinaNet
 from kdet.detectors.ssd import SSD
 from kdet.detectors.yolo import designs
@@ -138,7 +138,7 @@ MODELS: dict[str, dict[str, Preset]] = {
             "alexnet",
             512,
             5e-5,
-            box_loss="smooth_l1",
+            box_loss=RIDGE,
             validation_steps=1000,
         ),
         "the same, 64 px crops, 256 wide",
@@ -158,7 +158,7 @@ MODELS: dict[str, dict[str, Preset]] = {
         ),
         "the same, 256 wide",
         image_size=480,
-        options=_LIGHT_HEAD | _LIGHT_SEARCH,
+        options=_LIGHT_HEAD | _LIGHT_SEARCH | {"max_proposals": 1200},
     ),
     "faster-rcnn": _presets(
         Preset(

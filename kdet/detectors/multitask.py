@@ -34,7 +34,7 @@ class MultiTaskDetector(Detector):
         super().__init__(network, class_names, **kwargs)
         self.backbone_name = backbone_name
         # Keras owns the attribute `loss`.
-        self.objective = loss or self.box_loss_options("smooth_l1", 1.0)["loss"]
+        self.objective = loss or self.default_loss(SmoothL1Loss(self.smooth_l1_beta), 1.0)
         if self.objective.has_background != self.has_background:
             must = "must" if self.has_background else "cannot"
             raise InputError(f"the class loss of {type(self).__name__} {must} be a SoftmaxLoss")

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ def read_checkpoint(path: StrPath) -> dict[str, np.ndarray]:
 def fetch_published(name: str) -> dict[str, np.ndarray]:
     weights = _imported("torchvision.models").get_model_weights(name).COCO_V1
     try:
-        return _arrays(weights.get_state_dict(check_hash=True, weights_only=True))
+        with redirect_stdout(sys.stderr):  # it announces the download
+            return _arrays(weights.get_state_dict(check_hash=True, weights_only=True))
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"could not fetch {weights.url} ({error}). Download it, run "

@@ -210,3 +210,26 @@ def test_batches_may_differ_in_their_number_of_boxes(name):
         )
         y = {"boxes": random_boxes(rng, 1, count, extent=50.0), "labels": np.zeros((1, count), int)}
         assert 0 < model.train_on_batch(x, y, return_dict=True)["loss"] < 99
+
+
+@pytest.mark.parametrize("name", ["rcnn", "faster-rcnn", "ssd300"])
+def test_the_papers_layers_take_a_step_in_mixed_precision(name):
+    """Local response norm, dropout, the L2 norm and the dilated convolution."""
+    light = {"width": 0.1} if name == "ssd300" else {"head_width": 16, "regions_per_image": 4}
+    model = kdet.build(
+        name,
+        ["a"],
+        weights=None,
+        image_size=32,
+        precision="mixed_bfloat16",
+        augmentation=[],
+        **light,
+    )
+    model.compile(keras.optimizers.SGD(0.01))
+    boxes = np.float32([[[2, 2, 28, 28]]])
+    x = np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), "uint8")
+    x = {"images": x, "proposals": boxes / 3} if model.needs_proposals else x
+    stem = model.trainable_weights[0]
+    before = stem.numpy()
+    model.train_on_batch(x, {"boxes": boxes, "labels": np.int32([[0]])})
+    assert 0 < np.abs(stem.numpy() - before).max() < np.inf

@@ -19,7 +19,7 @@ from kdet.pipelines import linear_heads, selective_search
 from kdet.pipelines.fitting import Fitting
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import write_yolo
-from tests.support import iou, random_boxes, tiny_backbone
+from tests.support import random_boxes, tiny_backbone
 
 pytestmark = pytest.mark.xdist_group("rcnn training")
 
@@ -153,7 +153,13 @@ def test_rcnn_trains_in_three_stages_and_exports_with_proposals(data, tmp_path, 
     served = serve(image_bytes=files, proposals=kdet.propose(model, paths))
     for n, expected in enumerate(kdet.predict(model, paths, score=model.score_threshold)):
         assert_allclose(served["boxes"][n, : served["count"][n]], expected.boxes, atol=0.01)
-        assert iou(expected.boxes[0], records[n].truth.boxes[0]) > 0.5
+        assert len(expected.boxes)
+    regressed, layer = (
+        kdet.evaluate(model, data, "train")["AP"],
+        model.network.get_layer("box_deltas"),
+    )
+    layer.set_weights([0 * weight for weight in layer.get_weights()])
+    assert regressed > kdet.evaluate(model, data, "train")["AP"]
     with pytest.raises(tf.errors.InvalidArgumentError, match="at most 40 proposals"):
         serve(image_bytes=files, proposals=np.ones((9, 41, 4), "float32"))
 
@@ -190,7 +196,9 @@ def test_alternating_training_freezes_and_shares_the_right_layers(data, tmp_path
     assert len(list(tmp_path.glob("run/history*.csv"))) == 4
 
 
-def test_settings_of_other_models_are_refused(tmp_path):
+def test_settings_of_other_models_are_refused():
     assert "only for faster-rcnn" in refusal("train", "--model", "ssd300", "--alternating")
     with pytest.raises(kdet.InputError, match="ridge regression"):
-        kdet.train("rcnn", box_loss="giou", out=tmp_path)
+        kdet.build("rcnn", ["a"], box_loss="giou")
+    with pytest.raises(kdet.InputError, match="--preset paper"):
+        kdet.build("rcnn", ["a"], "small", "alexnet", None)

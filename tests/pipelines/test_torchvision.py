@@ -132,6 +132,17 @@ def test_dense_losses_match(trained):
     assert ours["box_loss"] == pytest.approx(losses["bbox_regression"], rel=1e-3)
 
 
+@imports("retinanet", "ssd300", "faster-rcnn-fpn")
+def test_fine_tuning_starts_from_the_imported_boxes(trained):
+    model, x, *_ = trained
+    other = kdet.build(model.name, ["WBC", "new", "RBC", "Platelets"], weights=model)
+    (old, _), (new, _) = (m.candidates(np.float32(x[:1])) for m in (model, other))
+    if len(old.shape) == 4:  # each class has its own
+        old, new = np.asarray(old)[:, :, 2], np.asarray(new)[:, :, 0]
+    assert_allclose(new, old, atol=1e-3)
+    assert other.objective.get_config()["per"] == model.objective.per
+
+
 @pytest.fixture(scope="module")
 def ssd_state():
     return fresh("ssd300", 91).state_dict()

@@ -137,7 +137,8 @@ class RegionDetector(MultiTaskDetector):
         self, function: Callable[[Tensor], Mapping[str, Tensor]], regions: Tensor
     ) -> dict[str, Tensor]:
         """`function` gives rows for regions. Applies it to a few at a time, giving [B, R, n]."""
-        count = regions.shape[1]
+        if (count := regions.shape[1]) is None:
+            raise InputError("pad proposals to one number, or call compile() again for another")
         chunks = -(-count // self.regions_at_once)
         size = -(-count // chunks)
 

@@ -8,6 +8,7 @@ from keras import initializers, layers, ops
 
 from kdet.detectors.regions.base import RegionDetector, narrowed, output_layer
 from kdet.detectors.regions.layers import WarpedCrops
+from kdet.errors import InputError
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.networks.backbones import features_of
 from kdet.networks.heads import dense_head
@@ -15,6 +16,7 @@ from kdet.ops.boxes import clip
 from kdet.ops.coding import UNIT_WEIGHTS
 from kdet.ops.types import Batch, Tensor, split_inputs
 
+RIDGE = "ridge"
 MARGIN_SLOPE = 3.0  # a score is sigmoid(this * margin), so a margin of -1 is just under 0.05
 
 
@@ -72,6 +74,8 @@ class RCNN(RegionDetector):
         **kwargs: Any,
     ) -> None:
         crop_size = crop_size or (227 if backbone.name == "alexnet" else 224)
+        if backbone.name == "alexnet" and (level, crop_size) != ("C5", 227):
+            raise InputError("AlexNet takes crops of 227 px and gives C5; use --preset paper")
         crop = keras.Input((crop_size, crop_size, 3), name="crops")
         pooled = narrowed(features_of(backbone, crop, (level,))[level], width)
         trunk = keras.Model(crop, layers.Flatten()(pooled), name="trunk")
@@ -98,6 +102,12 @@ class RCNN(RegionDetector):
         self.head_width = head_width
         self.dropout = dropout
         self.search_size = search_size
+
+    @classmethod
+    def box_loss_options(cls, box_loss: keras.losses.Loss | str, weight: float) -> dict[str, Any]:
+        if (box_loss, weight) != (RIDGE, 1.0):
+            raise InputError("rcnn fits its boxes by ridge regression, so it has no box loss")
+        return {}
 
     def output_channels(self) -> dict[str, list[tuple[Hashable, Hashable]]]:
         return {**super().output_channels(), "svm": [(0, name) for name in self.class_names]}
