@@ -113,6 +113,13 @@ def _read(path: Path, problems: Problems, names: Sequence[str] = ()) -> tuple[st
     with problems.collecting():
         extra = [names] * (format == "YOLO")
         annotations = READERS[format].read(path, problems, *extra)
+    if annotations.splits.keys() == {UNSPLIT} and format in ("YOLO", "VOC"):
+        stems = {entry.image.stem for entry in annotations.splits[UNSPLIT].entries}
+        for file in (*path.glob("*.txt"), *path.glob("ImageSets/Main/*.txt")):
+            if split_of(file.name) != UNSPLIT and file.stem not in stems:
+                where = "ImageSets/Main/" * (format == "VOC")
+                message = f"not used; splits are listed in {where}train.txt and val.txt"
+                problems.add(NOT_USED, file, message)
     test = annotations.splits.get("test")
     if test and len(annotations.splits) > 1 and not any(entry.objects for entry in test.entries):
         images = {str(entry.image) for entry in annotations.splits.pop("test").entries}

@@ -7,22 +7,42 @@ from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
-from kdet.pipelines.formats.layout import annotation_files, file_per_split, head, locate_images
+from kdet.pipelines.formats.layout import (
+    annotation_files,
+    file_per_split,
+    head,
+    locate_images,
+    split_of,
+)
 from kdet.pipelines.formats.problems import Problems
-from kdet.pipelines.formats.records import Annotations, Entry, Object, Part, id_text, stated_size
+from kdet.pipelines.formats.records import (
+    UNSPLIT,
+    Annotations,
+    Entry,
+    Object,
+    Part,
+    id_text,
+    stated_size,
+)
 from kdet.reading import FileError, read_bytes, reading
 
 
 def find(path: Path) -> list[Path]:
     def fits(file: Path) -> bool:
-        if file.name.startswith(("captions_", "image_info_")):
+        # Label Studio puts a notes.json of categories beside its YOLO labels.
+        if file.name.startswith(("captions_", "image_info_", "notes.json")):
             return False
-        is_object = re.search(rb'"(images|annotations|categories)"\s*:\s*\[', head(file))
+        keys = rb'(?s)[^[{]*{.*?"(images|annotations|categories)"\s*:\s*\['
+        is_object = re.match(keys, head(file))
         return bool(is_object or re.match(r"instances_(?!.*results)|_annotations", file.name))
 
     files = annotation_files(path, {".json"}, fits)
     # COCO's own download has keypoints and stuff beside the instances.
-    return [file for file in files if file.name.startswith("instances")] or files
+    instances = [file for file in files if file.name.startswith("instances")]
+    taken = {UNSPLIT, *(split_of(file.relative_to(path)) for file in instances)}
+    others = [f for f in files if not f.name.startswith(("person_", "stuff_", "panoptic_"))]
+    kept = [f for f in others if f in instances or split_of(f.relative_to(path)) not in taken]
+    return kept if instances else files
 
 
 def read(path: Path, problems: Problems) -> Annotations:

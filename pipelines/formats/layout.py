@@ -66,9 +66,12 @@ def annotation_files(path: Path, suffixes: set[str], fits: Callable[[Path], bool
 
 def group_by_split(files: Sequence[Path], root: Path, problems: Problems) -> dict[str, list[Path]]:
     """Train first. Beside files that are named for a split, one for the whole set is not used."""
-    groups = defaultdict(list)
+    groups, names = defaultdict(list), Counter(file.name for file in files)
     for file in files:
-        groups[split_of(file.name if file == root else file.relative_to(root))].append(file)
+        inner = Path(file.name) if file == root else file.relative_to(root)
+        # Roboflow names each split's file for the classes, as in valid/test-tubes.tfrecord.
+        by_folder = names[file.name] > 1 and split_of(inner.parent) != UNSPLIT
+        groups[split_of(inner.parent if by_folder else inner)].append(file)
     spare = groups.pop(UNSPLIT, []) if "train" in groups else []
     if "val" in groups and len(groups.get("train", [])) > 1:
         spare += [file for file in groups["train"] if "trainval" in file.name.lower()]
@@ -159,8 +162,8 @@ def locate_images(file: Path, split: str, names: Sequence[str]) -> dict[str, Pat
     own_name = file.stem.removeprefix("instances_")  # val2017
 
     def usual(folder: Path) -> bool:
-        name = folder.name
-        return name.lower() in IMAGE_FOLDERS or name == own_name or split_of(name) != UNSPLIT
+        name, common = folder.name, (*IMAGE_FOLDERS, "default")  # CVAT's images/default
+        return name.lower() in common or name == own_name or split_of(name) != UNSPLIT
 
     # One level up, a folder of any name may be another dataset's.
     is_inner = home.resolve().name.lower() in LABEL_FOLDERS

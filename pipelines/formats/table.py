@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kdet.pipelines.formats.layout import annotation_files, file_per_split, head, locate_images
-from kdet.pipelines.formats.problems import Problems
+from kdet.pipelines.formats.problems import NOT_USED, Problems
 from kdet.pipelines.formats.records import (
     Annotations,
     Entry,
@@ -83,6 +83,8 @@ def _listed_classes(folder: Path) -> dict[int | str, str]:
 
 def _columns(file: Path, line: int, cells: list[str]) -> tuple[dict[str, int], bool]:
     """Where each column is, and whether `cells` are a header."""
+    if len(cells) == 1 and len(re.findall("[,;]", cells[0])) >= 5:
+        raise FileError(file, "the row is one quoted cell; split it into columns first", line)
     headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
     columns = {
         key: headings.index(found)
@@ -114,6 +116,9 @@ def _entries(
             first = cells
             columns, is_header = _columns(file, line, cells)
             if is_header:
+                for cell in (cell for cell in cells if cell.lower() in ("split", "subset", "set")):
+                    message = f"the column {cell} is not used; give each split a file of its own"
+                    problems.add(NOT_USED, file, message, line)
                 continue
         elif is_header and cells == first:  # files that were joined
             continue

@@ -23,8 +23,8 @@ from kdet.pipelines.formats.layout import (
     split_of,
     subfolders,
 )
-from kdet.pipelines.formats.problems import Problems
-from kdet.pipelines.formats.records import UNSPLIT, Annotations, Entry, Object, Part
+from kdet.pipelines.formats.problems import NOT_USED, Problems
+from kdet.pipelines.formats.records import UNSPLIT, Annotations, Entry, Object, Part, stated_size
 from kdet.reading import FileError, read_text, reading
 
 _NAME = re.compile(r"\.(tf)?rec(ord)?s?(-\d+(-of-\d+)?)?(\.gz)?$", re.IGNORECASE)
@@ -135,6 +135,7 @@ def _entries(
     stamp = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}".encode()
     key = hashlib.sha256(os.fsencode(file.resolve()) + stamp).hexdigest()[:32]
     entries = []
+    renamed: dict[tuple[str, str], int] = {}
     for line, example in enumerate(_examples(file), start=1):
         with problems.collecting(), reading(file, "detection example", IndexError, line=line):
             stated, source_id = (
@@ -150,7 +151,17 @@ def _entries(
                 image_id = int(source_id) if str(int(source_id)) == source_id else image_id
             height, width = (example.get(f"image/{side}", [0])[0] for side in ("height", "width"))
             objects = _objects(example, categories, mapped, line)
-            entries.append(Entry(image, image_id, file, objects, (height, width), line))
+            entries.append(Entry(image, image_id, file, objects, stated_size(height, width), line))
+            for text, item in zip(
+                example.get("image/object/class/text", ()), objects, strict=False
+            ):
+                if text and text.decode() != item.name:
+                    renamed.setdefault((text.decode(), item.name), line)
+    for (text, name), line in renamed.items():
+        message = f"the class {text!r} is not in the label map; taken as {name!r}, by its id"
+        problems.add("Classes that the label map names otherwise", file, message, line)
+    if not status.st_size:
+        problems.add(NOT_USED, file, "not used; the file is empty")
     return entries
 
 
@@ -192,6 +203,6 @@ def _objects(
             free = label not in categories and label >= 0
             categories[label if free else max(categories, default=0) + 1] = text
         names.append(text)
-    corners = (column(f"bbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax"))
+    corners = (map(float, column(f"bbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax"))
     flags = (column(key, 0) for key in ("is_crowd", "difficult", "area"))
     return [Object(*row) for row in zip(*corners, names, [line] * count, *flags, strict=True)]

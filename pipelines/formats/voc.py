@@ -9,6 +9,7 @@ from kdet.pipelines.files import visible_files
 from kdet.pipelines.formats.layout import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
+    SPLIT_WORDS,
     above,
     head,
     loose,
@@ -32,11 +33,16 @@ def find(path: Path) -> list[Path]:
 def read(path: Path, problems: Problems) -> Annotations:
     splits: dict[str, list[Entry]] = defaultdict(list)
     for root in (roots := _roots(path)):
-        for name, entries in _read_set(root, problems).items():
+        own = _read_set(root, problems)
+        if len(roots) > len(own) == 1 and (UNSPLIT in own or root.name.lower() in SPLIT_WORDS):
+            own = {split_of(root.name): own.popitem()[1]}  # an export for each split
+        for name, entries in own.items():
             if name == "test" and len(roots) > 1 and not any(e.objects for e in entries):
                 problems.add(NO_TEST, root, "the test split has no annotations; passed over")
             else:
                 splits[name] += entries
+    for entry in splits.pop(UNSPLIT, []) if "train" in splits else ():
+        problems.add(NOT_USED, entry.source, "not used; it is in no split, as other images are")
     for entry in (entry for split in splits.values() for entry in split):
         if entry.source == entry.image:
             problems.add(UNLABELLED, entry.image, "has no XML file; taken as background")
@@ -141,13 +147,10 @@ def _pairs(
 def _divide(entries: list[Entry], root: Path, problems: Problems) -> dict[str, list[Entry]]:
     """By the lists in ImageSets, or else by folder."""
     splits = defaultdict(list)
-    if not (lists := _lists(root)):
+    if not (lists := _lists(root, {entry.image.stem for entry in entries})):
         for entry in entries:
             folders = (path.parent.relative_to(root) for path in (entry.image, entry.source))
             splits[split_of("/".join(map(str, folders)))].append(entry)
-        if "train" in splits:
-            for entry in splits.pop(UNSPLIT, []):
-                problems.add(NOT_USED, entry.source, "not used; the split folders are")
         return splits
 
     by_id = {loose(str(entry.image_id)): entry for entry in entries}
@@ -167,12 +170,12 @@ def _divide(entries: list[Entry], root: Path, problems: Problems) -> dict[str, l
     return splits
 
 
-def _lists(root: Path) -> dict[str, list[tuple[Path, int, str]]]:
+def _lists(root: Path, stems: set[str]) -> dict[str, list[tuple[Path, int, str]]]:
     """For each split: a list file, a line, and the image that it names."""
 
     def stem(text: str) -> str:
         base, suffix = os.path.splitext(name := "/".join(path_parts(text)))
-        return base if suffix.lower() in {*SUFFIXES, ".xml"} else name
+        return base if suffix.lower() in {*SUFFIXES, ".xml"} and name not in stems else name
 
     sets = _subfolder(root, "imagesets")
     files = visible_files(_subfolder(sets, "main") or sets, {".txt"}, depth=0) if sets else []

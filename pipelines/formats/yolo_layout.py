@@ -25,6 +25,7 @@ from kdet.reading import FileError, numbered_lines, reading
 
 _SETTINGS = {".yaml", ".yml", ".data"}
 _USUAL_SETTINGS = ("data.yaml", "data.yml", "dataset.yaml")
+_SPLIT_KEYS = ("train", "training", "val", "valid", "validation", "test", "testing")
 _NO_VALUE: tuple[object, ...] = ("", "null", "~", [])
 
 
@@ -62,15 +63,21 @@ def read(path: Path, problems: Problems, class_names: Sequence[str]) -> Layout:
         roots = [root / settings.get("path", ""), root]
         entries = {
             SPLIT_WORDS[key]: [value] if isinstance(value, str) else list(value)
-            for key in ("train", "val", "valid", "test")
-            if (value := settings.get(key, "")) not in _NO_VALUE
+            for key in _SPLIT_KEYS
+            if (value := settings.get(key, settings.get(key.title(), ""))) not in _NO_VALUE
         }
+        if from_roboflow := "roboflow" in settings and (root / "train").is_dir():
+            # Its ../valid/images must not find another export, one level up.
+            entries = {name: [e.removeprefix("../") for e in es] for name, es in entries.items()}
         if not entries:
-            lists = (f for f in visible_files(root, {".txt"}, 0) if f.stem.lower() in SPLIT_WORDS)
+            stems = SPLIT_WORDS.keys() - {f.stem.lower() for f in visible_files(root, SUFFIXES, 0)}
+            lists = (f for f in visible_files(root, {".txt"}, 0) if f.stem.lower() in stems)
             entries = {split_of(f.stem): [f.name] for f in lists if "trainval" not in f.name}
         sources = {name: [_locate(e, roots) for e in split] for name, split in entries.items()}
 
     layout = Layout(names, defaultdict(list), set(), "kpt_shape" in settings)
+    # Exports often name a test split that they lack; Darknet's and Roboflow's also a valid one.
+    optional = ("test", "val") if from_roboflow or file.suffix == ".data" else ("test",)
     for name, places in sources.items():
         for entry, place in zip(entries[name], places, strict=True):
             if place and not place.is_dir():
@@ -78,8 +85,7 @@ def read(path: Path, problems: Problems, class_names: Sequence[str]) -> Layout:
                 layout.listed_folders.update(image.parent for image in images)
             else:
                 images = find_images(place) if place else []
-            # Exports often name a test split, or in Darknet's files a valid one, that they lack.
-            if not images and name != "test" and (name, file.suffix) != ("val", ".data"):
+            if not images and name not in optional:
                 raise FileError(file, f"there are no {name} images at {entry}")
             layout.splits[name] += images
     if not entries:
@@ -174,7 +180,8 @@ def _distinct(names: list[str], file: Path) -> list[str]:
 def _names_nearby(root: Path, given: Sequence[str]) -> list[str]:
     """From a classes.txt or the like. A split's folder takes them from the dataset around it."""
     suffixes = {".txt", ".names", ".labels"}
-    if files := [file for file in visible_files(root, suffixes, depth=2) if _is_names_file(file)]:
+    nearby = visible_files(root, suffixes, 2) + visible_files(label_folders(root)[0], suffixes, 0)
+    if files := [file for file in nearby if _is_names_file(file)]:
         # LabelImg leaves one in each folder, and numbers each folder's classes by its own.
         lists = {file: _read_names(file) for file in files}
         longest = max(lists, key=lambda file: len(lists[file]))
@@ -182,14 +189,13 @@ def _names_nearby(root: Path, given: Sequence[str]) -> list[str]:
             if names != lists[longest][: len(names)]:
                 raise FileError(file, f"lists other classes, or in another order, than {longest}")
         return lists[longest]
-    if split_of(root.resolve().name) != UNSPLIT:
-        for outer in (above(root), above(above(root))):
-            for file in _settings_files(outer):
-                return _class_names(_read_settings(file), file)
-            for file in filter(_is_names_file, visible_files(outer, suffixes, depth=0)):
-                return _read_names(file)
-            if outer.resolve().name.lower() not in IMAGE_FOLDERS:
-                break
+    for inner, usual in ((root, IMAGE_FOLDERS[:-1]), (above(root), IMAGE_FOLDERS)):
+        if split_of(name := inner.resolve().name) == UNSPLIT and name.lower() not in usual:
+            break
+        for file in _settings_files(above(inner)):
+            return _class_names(_read_settings(file), file)
+        for file in filter(_is_names_file, visible_files(above(inner), suffixes, depth=0)):
+            return _read_names(file)
     if not given:
         raise FileError(root, "YOLO labels need class names: add a classes.txt or a data.yaml")
     return list(given)
@@ -200,7 +206,9 @@ def _locate(entry: str, roots: list[Path]) -> Path | None:
     parts = [part or "/" for part in path_parts(entry)]
     if parts[0] == ".." and (own := roots[-1].joinpath(*parts[1:])).exists():
         return own  # Roboflow writes ../train/images for a folder that is beside the data.yaml
-    tails = [parts] + [parts[n:] for n in range(1, len(parts)) if parts[n:] != ["images"]]
+    tails = [parts[n:] for n in range(len(parts))]
+    if parts[-1] == "images" and len(parts) > 1 and split_of(parts[-2]) != UNSPLIT:
+        tails.pop()  # images/ is not valid/images/
     places = (root.joinpath(*tail) for tail in tails for root in roots)
     return next(filter(os.path.exists, places), None)
 

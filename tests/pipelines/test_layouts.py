@@ -12,6 +12,7 @@ from tests.pipelines.datasets import (
     CLASS_NAMES,
     WRITERS,
     assert_holds,
+    example,
     move,
     rewrite,
     scenes,
@@ -266,3 +267,112 @@ def test_a_validation_folder_of_yolo_labels_takes_the_training_names(tmp_path):
     dataset = load_dataset(write_voc(tmp_path / "a", scenes(1)), val_data=tmp_path / "b")
     assert_holds(dataset, {"train": scenes(1)["train"], "val": scenes()["val"]})
     assert "its own val split is not used" in dataset.problems[0].message
+
+
+def test_label_studio_notes_are_not_coco(tmp_path):
+    (write_yolo(tmp_path, scenes()) / "data.yaml").unlink()
+    write(tmp_path / "classes.txt", NAMES)
+    write(tmp_path / "notes.json", '{"categories": [{"id": 0, "name": "cat"}], "info": {}}')
+    write(tmp_path / "tasks.json", '[{"id": 1, "annotations": []}]')
+    assert_clean(tmp_path)
+
+
+@pytest.mark.parametrize("key", ["validation", "Validation"])
+def test_other_keys_for_the_validation_split(key, tmp_path):
+    rewrite(write_yolo(tmp_path, scenes()), "*.yaml", lambda text: text.replace("val:", f"{key}:"))
+    assert_clean(tmp_path)
+
+
+def test_the_labels_of_test_jpg_are_not_a_list(tmp_path):
+    content = {
+        "all": dict(zip(("a", "b", "test", "train"), scenes()["train"].values(), strict=True))
+    }
+    (write_yolo(tmp_path, content) / "data.yaml").unlink()
+    move(tmp_path, "*/*/*", "{name}")
+    write(tmp_path / "classes.txt", NAMES)
+    assert_clean(tmp_path, content)
+
+
+def test_a_roboflow_export_without_valid_takes_no_other_set(tmp_path):
+    content = {"train": scenes()["train"]}
+    move(root := write_yolo(tmp_path / "set", content), "images/*/*", "train/images/{name}")
+    move(root, "labels/*/*", "train/labels/{name}")
+    splits = "train: ../train/images\nval: ../valid/images\n"
+    write(root / "data.yaml", f"{splits}names: {CLASS_NAMES}\nroboflow:\n  version: 1")
+    write_image(tmp_path / "valid/images/other.jpg", 9, 9)
+    assert list(load_dataset(root).stated) == ["train"]
+    assert_clean(root / "train/images", {"all": content["train"]})
+
+
+def test_one_folder_of_images_from_another_computer(tmp_path):
+    content = {"train": scenes()["train"]}
+    move(write_yolo(tmp_path, content), "images/*/*", "images/{name}")
+    move(tmp_path, "labels/*/*", "labels/{name}")
+    write(tmp_path / "data.yaml", f"train: /content/set/images\nnames: {CLASS_NAMES}")
+    assert len(load_dataset(tmp_path).stated["train"]) == 4
+
+
+def test_files_split_from_a_cvat_export_are_used(tmp_path, caplog):
+    move(write_coco(tmp_path, scenes()), "*/*.jpg", "images/default/{name}")
+    move(tmp_path, "*/*.json", "annotations/{split}.json")
+    shutil.copy(tmp_path / "annotations/val.json", tmp_path / "annotations/instances_default.json")
+    assert_holds(load_dataset(tmp_path), scenes())
+    assert "instances_default.json: not used" in caplog.text
+
+
+def test_files_of_one_name_go_by_their_folders(tmp_path):
+    move(write_tfrecord(tmp_path, scenes()), "*.record", "{split}/test-tubes.tfrecord")
+    assert_clean(tmp_path)
+
+
+@pytest.mark.parametrize("subset", ["default", "train"])
+def test_a_voc_export_for_each_split(subset, tmp_path):
+    for split, images in scenes().items():
+        write_voc(tmp_path / split, {subset: images})
+    assert_clean(tmp_path)
+
+
+def test_voc_lists_of_stems_that_end_like_images(tmp_path):
+    content = {s: {f"{stem}.png": i for stem, i in v.items()} for s, v in scenes().items()}
+    assert_clean(write_voc(tmp_path, content), content)
+
+
+def test_splits_that_are_not_read_are_named(tmp_path, caplog):
+    move(write_voc(tmp_path / "a", scenes()), "ImageSets/Main/*", "{split}_list.txt")
+    load_dataset(tmp_path / "a")
+    assert "val_list.txt: not used" in caplog.text
+    rewrite(write_csv(tmp_path / "b", scenes()), "*.csv", lambda t: t.replace("ymax", "ymax,split"))
+    load_dataset(tmp_path / "b")
+    assert "the column split is not used" in caplog.text
+
+
+def test_a_table_saved_as_one_column_is_refused(tmp_path):
+    rewrite(write_csv(tmp_path, scenes()), "*.csv", lambda text: re.sub("(.+)", r'"\1"', text))
+    with pytest.raises(InputError, match="line 1: the row is one quoted cell"):
+        load_dataset(tmp_path)
+
+
+def test_an_empty_record_file_and_another_sets_label_map_are_named(tmp_path, caplog):
+    rewrite(write_tfrecord(tmp_path, scenes()), "*.pbtxt", lambda text: text.replace("cat", "bus"))
+    write(tmp_path / "val.record", "")
+    assert "'cat' is not in the label map; taken as 'bus'" in str(
+        load_dataset(tmp_path).problems[0]
+    )
+    assert "val.record: not used; the file is empty" in caplog.text
+
+
+def test_text_in_place_of_a_records_numbers(tmp_path):
+    import tensorflow as tf
+
+    def load(corner):
+        features = {f"object/bbox/{key}": [0.5] for key in ("xmin", "ymin", "xmax", "ymax")}
+        features |= {"object/bbox/xmin": [corner], "object/bbox/ymin": [0.1]}
+        features |= {"object/class/text": [b"cat"], "height": [b"9"], "width": [b"9"]}
+        with tf.io.TFRecordWriter(str(tmp_path / "a.record")) as writer:
+            writer.write(example(features | {"encoded": [(tmp_path / "a.jpg").read_bytes()]}))
+        return load_dataset(tmp_path)
+
+    write_image(tmp_path / "a.jpg", 9, 9)
+    assert load(0.1).splits["all"][0].size == (9, 9)
+    with pytest.raises(InputError, match="line 1: not valid detection example"):
+        load(b"left")
