@@ -20,6 +20,7 @@ from kdet.cli.datasets import figures, prepare_to_read
     "--metric", type=click.Choice(["coco", "voc07", "voc"]), default="coco", show_default=True
 )
 @click.option("--save-detections", metavar="FILE", help="Write MODEL's COCO results to a new file.")
+@click.option("--report", metavar="DIR", help="Write report.html there: curves, errors, pictures.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def evaluate(
     model: str | None,
@@ -28,6 +29,7 @@ def evaluate(
     split: str,
     metric: str,
     save_detections: str | None,
+    report: str | None,
     as_json: bool,
 ) -> None:
     """Measure the average precision of MODEL, a .keras file or a run folder."""
@@ -37,12 +39,12 @@ def evaluate(
         prepare_to_read(data)
         from kdet.pipelines.results import evaluate_results
 
-        metrics = evaluate_results(detections, data, split, metric)
+        metrics = evaluate_results(detections, data, split, metric, report)
     elif model is not None and detections is None:
         start_tensorflow()
         from kdet.pipelines.evaluate import evaluate
 
-        metrics = evaluate(model, data, split, metric, save_detections)
+        metrics = evaluate(model, data, split, metric, save_detections, report)
     else:
         raise click.UsageError("Give either MODEL or --detections.")
     if as_json:

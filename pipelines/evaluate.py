@@ -1,5 +1,6 @@
 """A model's average precision on a dataset."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,11 @@ from kdet.pipelines.detection import detect
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.proposals import searched
+from kdet.pipelines.report import Evaluation, check_report_folder, write_report
 from kdet.pipelines.results import announce, write_results
 from kdet.reading import StrPath
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -25,12 +29,39 @@ def evaluate(
     split: str = "val",
     metric: str = "coco",
     save_detections: StrPath | None = None,
+    report: StrPath | None = None,
 ) -> dict[str, Any]:
     """Figures as fractions, and "per_class", measured in the original images' pixels.
 
     "left_out" names the images that could not be read, if there are any. `save_detections` is a
-    new file for COCO results, which carry the dataset's own ids.
+    new file for COCO results, which carry the dataset's own ids. `report` is a folder for an HTML
+    page, which has training curves if `model` is a run folder or one of its models.
     """
+    check_report_folder(report)
+    evaluation = measure(model, data, split, metric, save_detections)
+    if report is not None:
+        log.info("Saved %s", write_report(evaluation, report, *_origin(model)))
+    return evaluation.metrics
+
+
+def _origin(model: Detector | StrPath) -> tuple[str, Path | None]:
+    """What a report calls the model, and the folder that may hold its history."""
+    if not isinstance(model, str | os.PathLike):
+        return model.name, None
+    path = Path(os.path.abspath(model))
+    if path.name in ("best.keras", "last.keras"):
+        return f"{path.parent.name}/{path.name}", path.parent
+    return path.name, path if path.is_dir() else None
+
+
+def measure(
+    model: Detector | StrPath,
+    data: Dataset | StrPath,
+    split: str = "val",
+    metric: str = "coco",
+    save_detections: StrPath | None = None,
+) -> Evaluation:
+    """The figures of `evaluate`, with the detections that they come from."""
     score = find_metric(metric)
     if save_detections is not None and os.path.lexists(save_detections):
         raise InputError(f"{save_detections}: already exists; choose another name, or delete it")
@@ -48,4 +79,5 @@ def evaluate(
     if save_detections is not None:
         labels = pair_names(detector.class_names, dataset.class_names)
         write_results(Path(save_detections), records, counted, labels)
-    return score(truths, counted, detector.class_names) | left_out
+    metrics = score(truths, counted, detector.class_names) | left_out
+    return Evaluation(dataset, split, records, counted, detector.class_names, metric, metrics)

@@ -16,16 +16,22 @@ from kdet.pipelines.files import read_json
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.formats.records import Record, id_text
+from kdet.pipelines.report import Evaluation, check_report_folder, write_report
 from kdet.reading import StrPath, reading
 
 log = logging.getLogger(__name__)
 
 
 def evaluate_results(
-    results: StrPath, data: Dataset | StrPath, split: str = "val", metric: str = "coco"
+    results: StrPath,
+    data: Dataset | StrPath,
+    split: str = "val",
+    metric: str = "coco",
+    report: StrPath | None = None,
 ) -> dict[str, Any]:
     """Like `evaluate`, for a JSON list of {"image_id", "category_id", "bbox", "score"}."""
     score = find_metric(metric)
+    check_report_folder(report)
     dataset = load_dataset(data, need_images=False)
     # COCO's evaluation breaks ties between scores by image id.
     records = sorted(
@@ -36,7 +42,12 @@ def evaluate_results(
         where = f"the {split} split of {dataset.path}"
         detections = _read_results(Path(results), records, passed_over, where)
     left_out = announce(dataset, split, records)
-    return score([record.truth for record in records], detections, dataset.class_names) | left_out
+    names = dataset.class_names
+    metrics = score([record.truth for record in records], detections, names) | left_out
+    if report is not None:
+        evaluation = Evaluation(dataset, split, records, detections, names, metric, metrics)
+        log.info("Saved %s", write_report(evaluation, report, Path(results).name))
+    return metrics
 
 
 def announce(dataset: Dataset, split: str, records: Sequence[Record]) -> dict[str, list[str]]:

@@ -14,7 +14,7 @@ from kdet.factory import load_model
 from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.demo import write_demo_dataset
 from kdet.pipelines.detection import BATCH_SIZE
-from kdet.pipelines.evaluate import evaluate
+from kdet.pipelines.evaluate import measure
 from kdet.pipelines.fitting import Fitting
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
@@ -22,6 +22,7 @@ from kdet.pipelines.images import naming_bad_images
 from kdet.pipelines.inputs import batches
 from kdet.pipelines.model_setup import detector_for
 from kdet.pipelines.predict import stream_predictions
+from kdet.pipelines.report import write_report
 from kdet.pipelines.run_folder import new_run_folder
 from kdet.pipelines.stages import train_alternating, train_rcnn
 from kdet.reading import StrPath
@@ -65,15 +66,16 @@ def train(
         _fit(Fitting(chosen, dataset, folder), detector, training)
 
     best = load_model(folder)
-    metrics = evaluate(best, dataset)
-    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+    evaluation = measure(best, dataset)
+    (folder / "metrics.json").write_text(json.dumps(evaluation.metrics, indent=2) + "\n")
+    report = write_report(evaluation, folder, chosen.model, run=folder)
     samples = [record.path for record in dataset.split("val")[:BATCH_SIZE]]
     for prediction in stream_predictions(best, samples):
         prediction.save_picture(folder / "samples")
     if left_out := sum(map(len, dataset.left_out.values())):
         log.warning("%d missing or damaged images were left out; `kdet check` lists them", left_out)
-    log.info("Saved %s, and pictures in %s", folder / "best.keras", folder / "samples")
-    return Run(folder, best, metrics)
+    log.info("Saved %s, %s, and pictures in %s", folder / "best.keras", report, folder / "samples")
+    return Run(folder, best, evaluation.metrics)
 
 
 def _fit(run: Fitting, model: Detector, training: Any) -> None:
