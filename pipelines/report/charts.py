@@ -53,7 +53,8 @@ def training_charts(run: Path) -> dict[str, bytes]:
             log.warning("%s; the report leaves it out", error)
             continue
         # A part that a stage does not train has a loss of 0.
-        losses = {k: v for k, v in columns.items() if k.endswith("loss") and np.nansum(v)}
+        trained = [k for k, v in columns.items() if k.endswith("loss") and np.nansum(v)]
+        losses = {k: columns[k] for k in sorted(trained, key=len)}  # the total comes first
         aps = {k: v for k, v in columns.items() if k.startswith("val_AP")}
         stage = path.stem.removeprefix("history").replace("-stage", ", stage ")
         if losses:

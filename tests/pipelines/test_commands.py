@@ -65,7 +65,7 @@ def folder(training):
 
 def test_training_learns_and_fills_the_run_folder(folder):
     names = {"best.keras", "last.keras", "config.yaml", "history.csv", "metrics.json"}
-    assert {path.name for path in folder.iterdir()} == names | {"logs", "samples"}
+    assert {path.name for path in folder.iterdir()} == names | {"logs", "samples", "report.html"}
     assert list(folder.glob("logs/validation/events.out.tfevents.*"))
     assert len(list(folder.glob("samples/*.jpg"))) == 8
     config = yaml.safe_load((folder / "config.yaml").read_text())
@@ -92,6 +92,17 @@ def test_eval_repeats_the_runs_figures(folder, data):
     assert metrics == json.loads((folder / "metrics.json").read_text())
     voc = json.loads(run("eval", folder, "--data", data, "--json", "--metric", "voc"))
     assert voc["AP"] == pytest.approx(metrics["AP50"], abs=0.02)
+
+
+def test_eval_repeats_the_runs_report(folder, data, tmp_path):
+    run("eval", folder / "best.keras", "--data", data, "--report", tmp_path)
+    trained, evaluated = (
+        (place / "report.html").read_text("utf-8").partition("</h1>")[2]
+        for place in (folder, tmp_path)
+    )
+    assert trained == evaluated
+    assert "11 images" in trained and 'alt="Loss"' in trained and 'alt="Validation AP"' in trained
+    assert f"{json.loads((folder / 'metrics.json').read_text())['AP']:.3f}" in trained
 
 
 def test_predict_gives_boxes_in_original_pixels(folder, data, tmp_path):
@@ -192,6 +203,7 @@ def test_mistakes_get_one_message(folder, data, tmp_path):
         ),
         (["eval", folder, "--data", data, "--split", "test"], "there are no test images"),
         (["eval", tmp_path / "fake.keras", "--data", data], "fake.keras: not a .keras model"),
+        (["eval", folder, "--data", data, "--report", tmp_path / "fake.keras"], "not a folder"),
         (["eval", "--data", data], "either MODEL or --detections"),
         (["predict", folder, tmp_path / "fake.keras", *out], "fake.keras: not a JPEG"),
         (["export", "gone.keras", *out], "gone.keras: no such model file"),
