@@ -96,8 +96,15 @@ def _matrix(objects: np.ndarray, counts: np.ndarray, confusions: np.ndarray) -> 
     outcomes = members @ counts
     cells = np.diag(outcomes[:, Outcome.CORRECT])
     true, detected = places[confusions[:, :2]].T
-    np.add.at(cells, (true, detected), confusions[:, 2])
-    return {"labels": shown, "cells": cells, "outcomes": outcomes, "objects": members @ objects}
+    apart = true != detected  # confusions within the summed classes would pass for correct
+    np.add.at(cells, (true[apart], detected[apart]), confusions[apart, 2])
+    return {
+        "labels": shown,
+        "cells": cells,
+        "outcomes": outcomes,
+        "objects": members @ objects,
+        "hidden": confusions[~apart, 2].sum(),
+    }
 
 
 def _short(path: Path, root: Path) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from kdet.evaluation.errors import ERRORS, Findings, Outcome
+from kdet.evaluation.errors import ERRORS, NEAR_IOU, Findings, Outcome
 from kdet.evaluation.types import overlaps
 from kdet.pipelines.formats.records import Record
 from kdet.pipelines.image_files import open_image, orientation, stored_pixels
@@ -44,9 +44,9 @@ def illustrate(record: Record, findings: Findings, names: Sequence[str]) -> dict
     size = np.array(picture.size if picture else stated, float)
 
     def close_up(row: int) -> View:
-        """The error among the objects around it, without other detections."""
+        """The error and the objects that it overlaps, without other detections."""
         window = _around(findings.boxes[row], size)
-        seen = np.flatnonzero(overlaps(window[None], truth.boxes)[0])
+        seen = np.flatnonzero(overlaps(findings.boxes[[row]], truth.boxes)[1] >= NEAR_IOU)
         return _view(picture, window, CLOSE_UP_PIXELS, [*(objects[n] for n in seen), found[row]])
 
     return {

@@ -127,16 +127,25 @@ def test_one_class_without_detections_or_images(tmp_path, show):
 
 
 def test_many_classes_keep_the_confused_ones_in_the_matrix(tmp_path, show):
-    results = [(30 * n, 7 if n == 77 else n, 0.9) for n in range(80)]
+    mistaken = {n: n + 1 for n in range(0, 22, 2)}  # one pair more than the matrix holds
+    results = [(30 * n, mistaken.get(n, n), 0.9) for n in range(80)] + [(600, 21, 0.9)]
     objects = [(30 * n, n) for n in range(80)]
     run(*scene(tmp_path, [f"c{n}" for n in range(1000)], objects, results), "--report", tmp_path)
     page = show(tmp_path / "report.html")
     header, *rows = table(page, ".matrix")
     cells = {row[0]: dict(zip(header, row, strict=False)) for row in rows}
-    assert (len(header), cells["c77"]["c7"], cells["all others"]["all others"]) == (23, "1", "60")
-    assert table(page, ".pairs")[1:] == [["c77", "c7", "1"]]
+    assert (len(header), cells["c20"]["c21"], cells["all others"]["all others"]) == (23, "2", "59")
+    assert "Not shown: 1 confusion among" in page.inner_text("#confusion")
+    assert table(page, ".pairs")[1:3] == [["c20", "c21", "2"], ["c0", "c1", "1"]]
     assert len(table(page, "#classes tbody")) == 80
     assert "920 classes with neither" in page.inner_text("#classes")
+
+
+@pytest.mark.parametrize("results", [[], [(900, 0, 0.5)]])
+def test_a_split_with_nothing_to_find(tmp_path, results):
+    run(*scene(tmp_path, ["cat"], [(100, 0, "crowd")], results), "--report", tmp_path)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "0 objects to find" in page and f"detections and {len(results)} error" in page
 
 
 def test_nothing_is_overwritten(tmp_path):
