@@ -6,19 +6,23 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.factory import load_model
-from kdet.pipelines.images import Letterboxed, decode_in_graph, letterbox, per_corner
-from kdet.pipelines.postprocess import final_detections
+from kdet.ops.types import FILL
+from kdet.pipelines.served import DESCRIPTION, describe, versions
+from kdet.pipelines.signatures import signatures
 from kdet.reading import StrPath
 from kdet.weights.darknet import write_darknet
 
-FORMAT_VERSION = 1
+WARMUP = "assets.extra/tf_serving_warmup_requests"
 
 
 def export(model: Detector | StrPath, out: StrPath, format: str = "savedmodel") -> Path:
@@ -26,6 +30,11 @@ def export(model: Detector | StrPath, out: StrPath, format: str = "savedmodel") 
     if format not in ("savedmodel", "darknet"):
         raise InputError(f"unknown format {format!r}; use savedmodel or darknet")
     detector = load_model(model)
+    if detector.tile:
+        raise InputError(
+            "this model works on tiles, and an export would see whole images and give other "
+            "boxes. Use the model itself with kdet predict, or train without --tile"
+        )
     out = Path(out)
     out.mkdir(parents=True, exist_ok=True)
     # A server that watches `out` must never see half a version.
@@ -37,51 +46,38 @@ def export(model: Detector | StrPath, out: StrPath, format: str = "savedmodel") 
             _write(detector, staged)
         else:
             _write_in_tensorflow_process(detector, staged)
-        versions = [int(path.name) for path in out.iterdir() if path.name.isdecimal()]
-        return staged.rename(out / str(max(versions, default=0) + 1))
+        newest = max((int(path.name) for path in versions(out)), default=0)
+        return staged.rename(out / str(newest + 1))
 
 
 def _write(model: Detector, folder: Path) -> None:
-    names = [*model.class_names, ""]  # the last is for padding
-
-    signature = [tf.TensorSpec([None], tf.string, "image_bytes")]
-    if model.needs_proposals:
-        signature.append(tf.TensorSpec([None, None, 4], tf.float32, "proposals"))
-
-    @tf.function(input_signature=signature, autograph=False)
-    def serve(image_bytes: tf.Tensor, *proposals: tf.Tensor) -> dict[str, tf.Tensor]:
-        images = tf.map_fn(
-            lambda encoded: letterbox(decode_in_graph(encoded), model.image_size, model.resize),
-            image_bytes,
-            fn_output_signature=Letterboxed(tf.uint8, tf.float32, tf.float32),
-        )
-        inputs = _with_proposals(model, images, *proposals) if proposals else images.pixels
-        shortlist = model.shortlist(inputs)
-        found = final_detections(
-            model, shortlist, images.extent, images.size, model.score_threshold
-        )
-        return {**found, "class_names": tf.gather(names, found["labels"] % len(names))}
-
+    functions = signatures(model)
     module = tf.Module()
     module.weights = [variable.value for variable in model.network.variables]
-    tf.saved_model.save(module, str(folder), signatures={"serving_default": serve})
+    module.__call__ = functions["object_detection"]  # as that API's Python clients call it
+    tf.saved_model.save(module, str(folder), signatures=functions)
+    (folder / DESCRIPTION).parent.mkdir()
+    (folder / DESCRIPTION).write_text(json.dumps(describe(model), indent=2))
+    _write_warmup(functions, folder / WARMUP)
 
-    description = {
-        "format_version": FORMAT_VERSION,
-        "class_names": list(model.class_names),
-        "image_size": list(model.image_size),
+
+def _write_warmup(functions: dict[str, Any], file: Path) -> None:
+    """A request for each signature, since the server optimises each on its first use."""
+    grey = np.full((1, 48, 64, 3), FILL, "uint8")
+    samples = {
+        tf.string: [tf.io.encode_jpeg(grey[0]).numpy()],
+        tf.uint8: grey,
+        tf.float32: [[[0, 0, 32, 32]]],  # proposals
     }
-    (folder / "assets.extra").mkdir()
-    (folder / "assets.extra" / "kdet.json").write_text(json.dumps(description, indent=2))
-
-
-def _with_proposals(model: Detector, images: Letterboxed, boxes: tf.Tensor) -> dict[str, tf.Tensor]:
-    most, count = model.max_proposals, tf.shape(boxes)[1]
-    tf.debugging.assert_less_equal(count, most, f"this model takes at most {most} proposals")
-    boxes = tf.pad(
-        boxes * per_corner(images.extent / images.size), [[0, 0], [0, most - count], [0, 0]]
-    )
-    return {"images": images.pixels, "proposals": tf.ensure_shape(boxes, [None, most, 4])}
+    with tf.io.TFRecordWriter(str(file)) as writer:
+        for name, function in functions.items():
+            log = PredictionLog()
+            request = log.predict_log.request
+            request.model_spec.signature_name = name
+            for spec in function.input_signature:
+                sample = tf.make_tensor_proto(samples[spec.dtype], spec.dtype)
+                request.inputs[spec.name].CopyFrom(sample)
+            writer.write(log.SerializeToString())
 
 
 def _write_in_tensorflow_process(model: Detector, folder: Path) -> None:

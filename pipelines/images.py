@@ -53,9 +53,14 @@ def decode(encoded: tf.Tensor) -> tf.Tensor:
 
 def decode_in_graph(encoded: tf.Tensor) -> tf.Tensor:
     """`decode` in stock operations alone, for a SavedModel. What they cannot read is refused."""
-    with tf.control_dependencies([tf.Assert(_stated_pixels(encoded) <= MAX_PIXELS, [TOO_LARGE])]):
-        checked = tf.identity(encoded)
-    return _decode(checked, lambda: _decode_bmp_or_gif(checked))
+    encoded = checked(encoded, _stated_pixels(encoded) <= MAX_PIXELS, TOO_LARGE)
+    return _decode(encoded, lambda: _decode_bmp_or_gif(encoded))
+
+
+def checked(value: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
+    """`value`, which a graph gets only once `condition` has held."""
+    with tf.control_dependencies([tf.Assert(condition, [message])]):
+        return tf.identity(value)
 
 
 def _decode(encoded: tf.Tensor, otherwise: Callable[[], tf.Tensor]) -> tf.Tensor:
@@ -84,8 +89,7 @@ def _decode_bmp_or_gif(encoded: tf.Tensor) -> tf.Tensor:
     head = _bytes(encoded, 0, 64)
     plain = _has(head, 30, b"\0") | _has(head, 54, _BGRA_MASKS)
     bmp = _has(head, 0, b"BM") & (head[14] >= 40) & plain & _is_any(head[28], 8, 24, 32)
-    with tf.control_dependencies([tf.Assert(bmp | _has(head, 0, b"GIF8"), [UNREADABLE])]):
-        encoded = tf.identity(encoded)
+    encoded = checked(encoded, bmp | _has(head, 0, b"GIF8"), UNREADABLE)
 
     def indexed() -> tf.Tensor:  # TensorFlow skips the palette
         palette = tf.reshape(_bytes(encoded, 14 + tf.cast(head[14], tf.int32), 1024), [256, 4])
@@ -114,19 +118,33 @@ def _bytes(text: tf.Tensor, start: tf.Tensor | int, count: int) -> tf.Tensor:
 
 
 def _stated_pixels(encoded: tf.Tensor) -> tf.Tensor:
-    """From the header of a JPEG, PNG or GIF. A BMP is as large as it says, and WebP has a limit."""
+    """Width times height, from the header alone. 0 for a format that the graph does not read."""
 
-    def sides(start: int, dtype: tf.DType, little_endian: bool) -> tf.Tensor:
-        field = tf.strings.substr(encoded, start, 2 * dtype.size)
-        return tf.cast(tf.io.decode_raw(field, dtype, little_endian), tf.int32)
+    def from_first_bytes() -> tf.Tensor:
+        head = _bytes(encoded, 0, 32)
 
-    start = tf.strings.substr(encoded, 0, 4)
-    kinds = [
-        (tf.io.is_jpeg(encoded), lambda: tf.image.extract_jpeg_shape(encoded)[:2]),
-        (tf.equal(start, _PNG), lambda: sides(16, tf.int32, False)),
-        (tf.equal(start, b"GIF8"), lambda: sides(6, tf.uint16, True)),
-    ]
-    return tf.reduce_prod(tf.cast(tf.case(kinds, lambda: tf.zeros(2, tf.int32)), tf.int64))
+        def sides(*places: list[int]) -> tf.Tensor:
+            """A number from each list of bytes, which has the lowest byte first."""
+            digits = tf.cast(tf.gather(head, places), tf.int64)
+            return tf.reduce_sum(digits * 256 ** np.arange(len(places[0])), axis=1)
+
+        bmp = sides([18, 19, 20, 21], [22, 23, 24, 25])
+        kinds = {
+            (0, _PNG): sides([19, 18, 17, 16], [23, 22, 21, 20]),
+            (0, b"GIF8"): sides([6, 7], [8, 9]),
+            (0, b"BM"): tf.minimum(bmp, 2**32 - bmp),  # a negative height means top row first
+            (8, b"WEBPVP8 "): sides([26, 27], [28, 29]) % 2**14,
+            (8, b"WEBPVP8L"): sides([21, 22, 23, 24]) // [1, 2**14] % 2**14 + 1,
+            (8, b"WEBPVP8X"): sides([24, 25, 26], [27, 28, 29]) + 1,
+        }
+        is_kind = tf.stack([_has(head, *mark) for mark in kinds])
+        return tf.reduce_sum(tf.stack([*kinds.values()])[is_kind], axis=0)
+
+    def from_jpeg() -> tf.Tensor:
+        return tf.image.extract_jpeg_shape(encoded, tf.int64)[:2]
+
+    stated = tf.cond(tf.io.is_jpeg(encoded), from_jpeg, from_first_bytes)
+    return tf.reduce_prod(tf.cast(stated, tf.float64))  # a PNG's could overflow an integer
 
 
 def _turned(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:

@@ -6,10 +6,11 @@ import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
 
 import kdet
 from kdet.detectors.catalog import MODELS
+from tests import cpp_loader
+from tests.serving import assert_matches, mixed_pictures, unpadded
 from tests.support import iou, python, random_boxes, tiny_backbone
 
 CLASS_NAMES = ["red", "grün", "blue one"]
@@ -35,16 +36,6 @@ model = keras.saving.load_model(sys.argv[1])
 found = model.predict_on_batch(np.load(sys.argv[2], allow_pickle=True).item()["x"])
 result = {key: value.tolist() for key, value in found.items()}
 print(json.dumps({**result, "names": model.class_names, "steps": int(model.optimizer.iterations)}))
-"""
-SERVE_SCRIPT = """
-import json, sys
-import numpy as np, tensorflow as tf
-model = tf.saved_model.load(sys.argv[1])
-images = tf.constant([open(path, "rb").read() for path in sys.argv[3:]])
-found = model.signatures["serving_default"](image_bytes=images, **np.load(sys.argv[2]))
-result = {key: value.numpy().tolist() for key, value in found.items()}
-print(json.dumps(result, default=bytes.decode))
-assert "kdet" not in sys.modules
 """
 
 
@@ -145,17 +136,21 @@ def test_reloading_in_a_fresh_process(overfitted, tmp_path):
     assert found["steps"] == 120
 
 
-def test_the_export_gives_the_same_detections(overfitted, tmp_path):
-    paths = [tmp_path / "0.png", tmp_path / "1.png"]
-    for path, pixels in zip(paths, X, strict=True):
-        Image.fromarray(pixels).save(path)
-    version = kdet.export(overfitted, tmp_path / "export")
-    np.savez(
-        tmp_path / "more.npz", **({"proposals": PROPOSALS} if overfitted.needs_proposals else {})
-    )
-    found = json.loads(python("-c", SERVE_SCRIPT, version, tmp_path / "more.npz", *paths))
-    assert_same_detections(found, overfitted.predict_on_batch(x_for(overfitted)))
-    assert found["class_names"] == [[[*CLASS_NAMES, ""][n] for n in row] for row in found["labels"]]
+def test_the_export_matches_predict_in_the_cpp_loader(overfitted, tmp_path):
+    paths = mixed_pictures(X, tmp_path)
+    more = {"proposals": kdet.propose(overfitted, paths)} if overfitted.needs_proposals else {}
+    given = {"proposals": PROPOSALS} if overfitted.needs_proposals else {}
+    files = np.array([path.read_bytes() for path in paths], object)
+    requests = [("serving_default", {"image_bytes": files, **more})]
+    requests += [("pixels", {"images": X, **given})]
+    from_files, from_pixels = cpp_loader.run(kdet.export(overfitted, tmp_path / "export"), requests)
+
+    predictions = kdet.predict(overfitted, paths, overfitted.score_threshold)
+    assert min(len(prediction.labels) for prediction in predictions[:-1]) > 0
+    assert_matches(unpadded(from_files), predictions)
+    assert_same_detections(from_pixels, overfitted.predict_on_batch(x_for(overfitted)))
+    names = np.array([name.encode() for name in [*CLASS_NAMES, ""]], object)
+    assert_array_equal(from_files["class_names"], names[from_files["labels"]])
 
 
 def test_combined_nms_equals_the_compiled_one(overfitted):
