@@ -1,5 +1,10 @@
-"""Time a model through Python, the SavedModel and the CLI: python inference.py MODEL PHOTO"""
+"""Time each interface, and what it adds to the network: python inference.py PHOTO [MODEL]
 
+Without MODEL it times RetinaNet ResNet-50 with 80 classes. Its weights are random, and its score
+threshold is 0, so that suppression gets every candidate and has the most work it can have.
+"""
+
+import argparse
 import statistics
 import subprocess
 import sys
@@ -14,43 +19,91 @@ import tensorflow as tf
 from PIL import Image
 
 import kdet
+from kdet.pipelines.images import decode_in_graph, letterbox
+from kdet.pipelines.postprocess import final_detections
 
-MANY = 64
+SIZES = ((640, 480), (4000, 3000))
+SECONDS = 30  # for the rounds of all interfaces together
+MANY = 16
 
 
-def report(name: str, function: Callable[[], object], images: int = 1, repeats: int = 9) -> None:
+def milliseconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
     function()
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
+    return 1000 * (time.perf_counter() - start)
+
+
+def medians(functions: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """After a warm-up they take turns, so that a change in the machine's speed reaches all."""
+    for function in functions.values():
         function()
-        seconds.append(time.perf_counter() - start)
-    print(f"{name:42}{1000 * statistics.median(seconds) / images:8.1f} ms per image", flush=True)
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < 3 or time.perf_counter() < end:
+        rounds.append([*map(milliseconds, functions.values())])
+    return dict(zip(functions, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
-def main(model_path: str, photo: str, scratch: Path) -> None:
+def steps_around_the_network(model: kdet.Detector, paths: list[Path]) -> dict[str, float]:
+    """Timed apart, because they are smaller than the noise in the network's time."""
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
+    def prepare(encoded: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return letterbox(decode_in_graph(encoded), model.image_size, model.resize)
+
+    steps = {
+        f"{path.stem}: decode and resize": partial(prepare, tf.constant(path.read_bytes()))
+        for path in paths
+    }
+    pixels, extent, size = (part[None] for part in prepare(paths[0].read_bytes()))
+    suppress = tf.function(partial(final_detections, model), autograph=False)
+    steps["NMS"] = partial(suppress, model.shortlist(pixels), extent, size, model.score_threshold)
+    return medians(steps, 2)
+
+
+def main(photo: str, model_path: str | None, scratch: Path) -> None:
+    if model_path is None:
+        names = [str(number) for number in range(80)]
+        model = kdet.build("retinanet", names, weights=None, score_threshold=0.0)
+        model.save(model_path := str(scratch / "model.keras"))
     model = kdet.load_model(model_path)
     exported = tf.saved_model.load(kdet.export(model, scratch / "export"))
-    serve = exported.signatures["serving_default"]
-    pixels = np.zeros((1, *model.image_size, 3), "uint8")
-    report("network alone", partial(model.network.predict_on_batch, pixels))
-    for size in ((640, 480), (4000, 3000)):
-        path = scratch / "{}x{}.jpg".format(*size)
-        Image.open(photo).resize(size).save(path, quality=90)
+    paths = [scratch / "{}x{}.jpg".format(*size) for size in SIZES]
+    for path, size in zip(paths, SIZES, strict=True):
+        Image.open(photo).convert("RGB").resize(size).save(path, quality=90)
+    small, serve = paths[0], exported.signatures
+
+    network = tf.function(model.network, autograph=False)
+    canvas = letterbox(np.asarray(Image.open(small)), model.image_size, model.resize).pixels
+    calls = {"network alone": partial(network, tf.cast(canvas[None], tf.float32))}
+    for path in paths:
         encoded = tf.constant([path.read_bytes()])
-        report(f"{path.stem}: SavedModel", partial(serve, image_bytes=encoded))
-        report(f"{path.stem}: kdet.predict", partial(kdet.predict, model, path))
-        report(
-            f"{path.stem}: kdet.predict of {MANY}",
-            partial(kdet.predict, model, [path] * MANY),
-            MANY,
-            1,
+        calls[f"{path.stem}: serving_default"] = partial(serve["serving_default"], encoded)
+        calls[f"{path.stem}: kdet.predict"] = partial(kdet.predict, model, path)
+    for name in ("pixels", "object_detection"):
+        calls[f"{small.stem}: {name}"] = partial(
+            serve[name], tf.constant(np.asarray(Image.open(small))[None])
         )
-        command = [sys.executable, "-m", "kdet", "predict", model_path, str(path), "--json"]
-        run = partial(subprocess.run, command, check=True, capture_output=True)
-        report(f"{path.stem}: the command, with start-up", run, repeats=1)
+    times = medians(calls, SECONDS)
+    alone = times["network alone"]
+
+    print(f"{model.name} at {model.image_size}, batch 1: ms per image, and against the network")
+    for name, taken in times.items():
+        print(f"{name:44}{taken:9.1f}{taken / alone - 1:+9.1%}", flush=True)
+    for name, taken in steps_around_the_network(model, paths).items():
+        print(f"{name + ', by itself':44}{taken:9.1f}{taken / alone:9.1%}", flush=True)
+    many = partial(kdet.predict, model, [small] * MANY)
+    kdet.predict(model, [small] * (MANY // 2))  # compiles for a full batch
+    print(f"{f'{small.stem}: kdet.predict of {MANY}':44}{milliseconds(many) / MANY:9.1f}")
+    command = [sys.executable, "-m", "kdet", "predict", model_path, str(small), "--json"]
+    run = partial(subprocess.run, command, check=True, capture_output=True)
+    print(f"{f'{small.stem}: the command, with start-up':44}{milliseconds(run):9.1f}")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photo")
+    parser.add_argument("model", nargs="?", help="any but rcnn and fast-rcnn")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], sys.argv[2], Path(folder))
+        main(arguments.photo, arguments.model, Path(folder))
