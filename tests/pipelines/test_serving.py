@@ -151,6 +151,8 @@ def test_an_export_with_proposals(tmp_path, paths):
     assert_matches(served.detect(files, proposals), kdet.predict(model, paths, 0.0))
     with pytest.raises(kdet.InputError, match=r"^proposals must have one row for each image$"):
         served.detect(files, proposals[:1])
+    with pytest.raises(kdet.InputError, match=r"^this model takes at most 12 proposals$"):
+        served.detect(files, np.ones((3, 13, 4)))
     for name, inputs in warmup_requests(version):
         outputs = served._loaded.signatures[name](**inputs)
         assert outputs.get("count", outputs.get("num_detections")) > 0
