@@ -44,17 +44,19 @@ def predict(
 ) -> None:
     """Find objects with MODEL in images, videos, folders or patterns such as 'photos/**/*.jpg'."""
     start_tensorflow()
-    from kdet.factory import load_model
     from kdet.pipelines.files import unused_path
     from kdet.pipelines.outputs import FORMATS, saving_pictures
     from kdet.pipelines.predict import predictions_of
+    from kdet.pipelines.served import ServedModel, open_model
     from kdet.pipelines.sources import expand
 
     pictures = expand(paths)
     if len(pictures) > 1:  # the shell may have expanded a pattern
         pictures = [picture._replace(optional=True) for picture in pictures]
-    detector = load_model(model)
+    detector = open_model(model)
     if max_detections:
+        if isinstance(detector, ServedModel):
+            raise click.ClickException("an export's cap on detections is part of its graph")
         detector.keep_up_to(max_detections)
     predictions = predictions_of(detector, pictures, score)
     predictions = chain([next(predictions)], predictions)  # so that a failure leaves no files

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import numpy as np
@@ -16,14 +16,19 @@ import tensorflow as tf
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.evaluation.types import Detections
+from kdet.pipelines.image_files import upright_size
 from kdet.pipelines.images import Letterboxed, letterbox, per_corner
 from kdet.pipelines.postprocess import final_detections
 from kdet.pipelines.selective_search import padded, proposals_of
+from kdet.pipelines.served import Model, ServedModel
 from kdet.pipelines.sources import Picture, pixels_of
 from kdet.pipelines.tiles import Size, Tile, cut, merged, tiles_of
+from kdet.reading import FileError, read_bytes
 
 BATCH_SIZE = 8
 READERS = min(os.cpu_count() or 1, 8)
+
+T = TypeVar("T")
 
 
 class Found(NamedTuple):
@@ -44,14 +49,17 @@ class _Piece(NamedTuple):
 
 
 def detect(
-    model: Detector, sources: Iterable[Path | np.ndarray], score: float
+    model: Model, sources: Iterable[Path | np.ndarray], score: float
 ) -> Iterator[Detections]:
     """One result for each source."""
     return (found.detections for found in find(model, map(Picture, sources), score))
 
 
-def find(model: Detector, pictures: Iterable[Picture], score: float) -> Iterator[Found]:
+def find(model: Model, pictures: Iterable[Picture], score: float) -> Iterator[Found]:
     """Results in order, for every picture that can be read."""
+    if isinstance(model, ServedModel):
+        yield from _read_ahead(partial(_served, model, score), pictures, 2)
+        return
     ahead = 2 if model.tile else 2 * BATCH_SIZE  # pictures to tile are large, and make many rows
     pieces = _read_ahead(partial(_pieces, model), pictures, ahead)
     rows, parts = 0, []
@@ -68,9 +76,9 @@ def find(model: Detector, pictures: Iterable[Picture], score: float) -> Iterator
 
 
 def _read_ahead(
-    read: Callable[[Picture], Iterable[_Piece]], pictures: Iterable[Picture], ahead: int
-) -> Iterator[_Piece]:
-    waiting: deque[tuple[Picture, Future[Iterable[_Piece]]]] = deque()
+    read: Callable[[Picture], Iterable[T]], pictures: Iterable[Picture], ahead: int
+) -> Iterator[T]:
+    waiting: deque[tuple[Picture, Future[Iterable[T]]]] = deque()
     pictures = iter(pictures)
     with ThreadPoolExecutor(READERS) as pool:
         while True:
@@ -82,6 +90,20 @@ def _read_ahead(
                 yield from future.result()
             except InputError as error:
                 picture.fail(error)
+
+
+def _served(model: ServedModel, score: float, picture: Picture) -> list[Found]:
+    """One picture in each call, since the graph's refusal of one would fail its whole batch."""
+    if isinstance(source := picture.source, Path):
+        size, encoded = upright_size(source), read_bytes(source)
+    else:
+        size, encoded = source.shape[:2], tf.io.encode_png(source, compression=1).numpy()
+    proposals = proposals_of(model, source)[None] if model.needs_proposals else None
+    try:
+        (found,) = model.detect([encoded], proposals)
+    except InputError as error:
+        raise FileError(source if isinstance(source, Path) else "image", str(error)) from error
+    return [Found(picture, size, found.select(found.scores > score))]
 
 
 def _pieces(model: Detector, picture: Picture) -> Iterable[_Piece]:

@@ -7,24 +7,23 @@ from typing import Any
 
 from tqdm import tqdm
 
-from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.evaluation.metrics import find_metric
 from kdet.evaluation.names import lifted, pair_names
-from kdet.factory import load_model
 from kdet.pipelines.detection import detect
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.proposals import searched
 from kdet.pipelines.report import Evaluation, check_report_folder, write_report
 from kdet.pipelines.results import announce, write_results
+from kdet.pipelines.served import Model, open_model
 from kdet.reading import StrPath
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    model: Detector | StrPath,
+    model: Model | StrPath,
     data: Dataset | StrPath,
     split: str = "val",
     metric: str = "coco",
@@ -44,7 +43,7 @@ def evaluate(
     return evaluation.metrics
 
 
-def _origin(model: Detector | StrPath) -> tuple[str, Path | None]:
+def _origin(model: Model | StrPath) -> tuple[str, Path | None]:
     """What a report calls the model, and the folder that may hold its history."""
     if not isinstance(model, str | os.PathLike):
         return model.name, None
@@ -55,7 +54,7 @@ def _origin(model: Detector | StrPath) -> tuple[str, Path | None]:
 
 
 def measure(
-    model: Detector | StrPath,
+    model: Model | StrPath,
     data: Dataset | StrPath,
     split: str = "val",
     metric: str = "coco",
@@ -66,7 +65,7 @@ def measure(
     if save_detections is not None and os.path.lexists(save_detections):
         raise InputError(f"{save_detections}: already exists; choose another name, or delete it")
     dataset = load_dataset(data)
-    detector = load_model(model)
+    detector = open_model(model)
     records = dataset.evaluation_split(split, detector.trained_on)
     records = dataset.relabelled(records, detector.class_names)
     left_out = announce(dataset, split, records)

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.evaluation.types import Detections
-from kdet.factory import load_model
 from kdet.pipelines.detection import find
 from kdet.pipelines.draw import draw_detections
 from kdet.pipelines.files import unused_path
+from kdet.pipelines.served import Model, open_model
 from kdet.pipelines.sources import Picture, Source, expand, frames_of, pixels_of
 from kdet.pipelines.video import read_frames
 from kdet.reading import StrPath
@@ -67,7 +66,7 @@ class Prediction:
 
 
 def predict(
-    model: Detector | StrPath, images: Source | Iterable[Source], score: float = DEFAULT_SCORE
+    model: Model | StrPath, images: Source | Iterable[Source], score: float = DEFAULT_SCORE
 ) -> list[Prediction]:
     """Detect objects above `score` in images, videos, folders, patterns or uint8 RGB arrays.
 
@@ -77,14 +76,14 @@ def predict(
 
 
 def stream_predictions(
-    model: Detector | StrPath, images: Source | Iterable[Source], score: float = DEFAULT_SCORE
+    model: Model | StrPath, images: Source | Iterable[Source], score: float = DEFAULT_SCORE
 ) -> Iterator[Prediction]:
     """`predict`, one at a time. Paths and the model are checked before it returns."""
     pictures = expand(images)
-    return predictions_of(load_model(model), pictures, score)
+    return predictions_of(open_model(model), pictures, score)
 
 
-def predictions_of(model: Detector, pictures: list[Picture], score: float) -> Iterator[Prediction]:
+def predictions_of(model: Model, pictures: list[Picture], score: float) -> Iterator[Prediction]:
     read = not pictures
     for picture, size, found in find(model, frames_of(pictures), score):
         read = True

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from kdet.detectors.base import Detector
 from kdet.evaluation.types import overlaps
 from kdet.pipelines.formats.records import Record
 from kdet.pipelines.selective_search import search
+from kdet.pipelines.served import Model
 
 log = logging.getLogger(__name__)
 
 
-def searched(model: Detector, records: Sequence[Record], split: str) -> list[np.ndarray]:
+def searched(model: Model, records: Sequence[Record], split: str) -> list[np.ndarray]:
     found = search(model, [record.path for record in records])
     return collected(found, records, f"Selective search on {split}")
 

@@ -12,10 +12,9 @@ import numpy as np
 from PIL import Image
 
 from kdet.cache import cache_folder, replacing
-from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.evaluation.types import box_areas
-from kdet.factory import load_model
+from kdet.pipelines.served import Model, open_model
 from kdet.pipelines.sources import Source, expand, pixels_of
 from kdet.reading import StrPath, read_bytes
 
@@ -23,9 +22,9 @@ CACHE = "proposals-1"
 MIN_SIDE = 0.02  # of the longer side of the picture
 
 
-def propose(model: Detector | StrPath, images: Source | Iterable[Source]) -> np.ndarray:
+def propose(model: Model | StrPath, images: Source | Iterable[Source]) -> np.ndarray:
     """The model's proposals for each picture, in its upright pixels: [B, P, 4], padded with 0."""
-    detector = load_model(model)
+    detector = open_model(model)
     if not detector.needs_proposals:
         raise InputError(f"{detector.name} takes no proposals")
     return padded(
@@ -38,7 +37,7 @@ def padded(proposals: Sequence[np.ndarray], count: int) -> np.ndarray:
     return np.stack([np.pad(boxes, ((0, count - len(boxes)), (0, 0))) for boxes in proposals])
 
 
-def search(model: Detector, sources: Sequence[Path | np.ndarray]) -> Iterator[np.ndarray]:
+def search(model: Model, sources: Sequence[Path | np.ndarray]) -> Iterator[np.ndarray]:
     pool = ThreadPoolExecutor(os.cpu_count())  # OpenCV works outside the interpreter's lock
     try:
         yield from pool.map(partial(proposals_of, model), sources)
@@ -46,7 +45,7 @@ def search(model: Detector, sources: Sequence[Path | np.ndarray]) -> Iterator[np
         pool.shutdown(cancel_futures=True)
 
 
-def proposals_of(model: Detector, source: Path | np.ndarray) -> np.ndarray:
+def proposals_of(model: Model, source: Path | np.ndarray) -> np.ndarray:
     """Only files are cached, so that a video's frames do not fill the disk."""
     side, most = model.search_size, model.max_proposals
     return (_cached(source, side) if isinstance(source, Path) else _selective_search(source, side))[

@@ -68,6 +68,9 @@ class ServedModel:
         ]
 
 
+Model = Detector | ServedModel
+
+
 def _reason(message: str) -> str:
     """What one of the graph's checks says, or else a decoder, without the trace around it."""
     if ours := re.search(r"assertion failed: \[(?:kdet: )?(.*?)\]", message):
@@ -88,9 +91,9 @@ def versions(folder: Path) -> list[Path]:
     return sorted(numbered, key=lambda path: int(path.name))
 
 
-def open_model(model: Detector | ServedModel | StrPath) -> Detector | ServedModel:
+def open_model(model: Model | StrPath) -> Model:
     """As `load_model`, and also a version folder, or an export folder for its newest version."""
-    if isinstance(model, Detector | ServedModel):
+    if isinstance(model, Model):
         return model
     path = Path(model)
     if path.is_dir() and not (path / "best.keras").exists():

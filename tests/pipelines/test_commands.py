@@ -269,3 +269,18 @@ def test_the_fit_example(data, tmp_path):
     assert "val_AP50" in printed
     assert (tmp_path / "export/1/saved_model.pb").exists()
     assert kdet.load_model(tmp_path / "retinanet.keras").class_names == ["cat", "dog", "élan"]
+
+
+def test_eval_and_predict_take_an_export(folder, data, tmp_path, caplog):
+    run("export", folder, "--out", export := tmp_path / "export")
+    metrics = json.loads(run("eval", export, "--data", data, "--json"))
+    assert metrics["AP"] == pytest.approx(
+        json.loads((folder / "metrics.json").read_text())["AP"], abs=1e-3
+    )
+    photo = Image.open(shutil.copy(data / "images/val/val00.jpg", tmp_path))
+    photo.save(tmp_path / "scan.tif")
+    served = kdet.predict(export / "1", [tmp_path, np.asarray(photo)])
+    assert "scan.tif" in caplog.text and "convert TIFF" in caplog.text
+    (expected,) = kdet.predict(folder, tmp_path / "val00.jpg")
+    assert [found.size for found in served] == [expected.size] * 2
+    assert_allclose([found.boxes for found in served], [expected.boxes] * 2, atol=0.5)

@@ -60,7 +60,7 @@ def scattered(rng, size):
 @pytest.fixture
 def blocks(monkeypatch):
     """Makes MODEL, whatever it names, that detector."""
-    monkeypatch.setattr("kdet.factory.load_model", lambda _: WhiteBlocks())
+    monkeypatch.setattr("kdet.pipelines.served.open_model", lambda _: WhiteBlocks())
 
 
 @pytest.mark.parametrize("size", [(30, 50), (64, 64), (65, 300), (333, 250)])

@@ -136,6 +136,7 @@ def test_regressors_equal_the_papers_whitened_ridge(tmp_path):
 
 
 def test_rcnn_trains_in_three_stages_and_exports_with_proposals(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(linear_heads, "RIDGE", 10.0)  # the paper's suits a hundred times the rows
     light = {"search_size": 64, "max_proposals": 40, "crop_size": 32}
     assert train("rcnn", data, tmp_path, monkeypatch, "--epochs", 30, **light)["AP50"] > 0.9
     assert not list((tmp_path / "run").glob(".*"))  # the features are gone
