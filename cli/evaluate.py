@@ -2,6 +2,7 @@ import json
 
 import click
 
+from kdet.cli import options
 from kdet.cli.console import print_metrics, start_tensorflow
 from kdet.cli.datasets import figures, prepare_to_read
 
@@ -21,6 +22,7 @@ from kdet.cli.datasets import figures, prepare_to_read
 )
 @click.option("--save-detections", metavar="FILE", help="Write MODEL's COCO results to a new file.")
 @click.option("--report", metavar="DIR", help="Write report.html there: curves, errors, pictures.")
+@options.max_detections
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def evaluate(
     model: str | None,
@@ -30,9 +32,10 @@ def evaluate(
     metric: str,
     save_detections: str | None,
     report: str | None,
+    max_detections: int | None,
     as_json: bool,
 ) -> None:
-    """Measure the average precision of MODEL, a .keras file or a run folder."""
+    """Measure the average precision of MODEL, a .keras file, a run folder or an export."""
     if detections is not None and model is None:
         if save_detections is not None:
             raise click.UsageError("--save-detections needs MODEL.")
@@ -43,8 +46,11 @@ def evaluate(
     elif model is not None and detections is None:
         start_tensorflow()
         from kdet.pipelines.evaluate import evaluate
+        from kdet.pipelines.served import with_cap
 
-        metrics = evaluate(model, data, split, metric, save_detections, report)
+        metrics = evaluate(
+            with_cap(model, max_detections), data, split, metric, save_detections, report
+        )
     else:
         raise click.UsageError("Give either MODEL or --detections.")
     if as_json:

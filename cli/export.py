@@ -1,5 +1,6 @@
 import click
 
+from kdet.cli import options
 from kdet.cli.console import start_tensorflow
 
 
@@ -12,9 +13,14 @@ from kdet.cli.console import start_tensorflow
     default="savedmodel",
     show_default=True,
 )
-def export(model: str, out: str, format: str) -> None:
+@options.max_detections
+def export(model: str, out: str, format: str, max_detections: int | None) -> None:
     """Write MODEL as a SavedModel from encoded images to final boxes, or as Darknet files."""
     start_tensorflow()
+    from kdet.factory import load_model
     from kdet.pipelines.export import export
 
-    click.echo(export(model, out, format))
+    detector = load_model(model)
+    if max_detections:
+        detector.keep_up_to(max_detections)
+    click.echo(export(detector, out, format))

@@ -1,5 +1,7 @@
 """Option types that several commands share."""
 
+import click
+
 
 def image_size(text: str) -> int | tuple[int, int]:
     height, cross, width = text.lower().partition("x")
@@ -7,3 +9,8 @@ def image_size(text: str) -> int | tuple[int, int]:
         return (int(height), int(width)) if cross else int(height)
     except ValueError:
         raise ValueError(f"{text!r} is neither N nor HEIGHTxWIDTH") from None
+
+
+max_detections = click.option(
+    "--max-detections", type=click.IntRange(1), help="In one image or tile. [default: the model's]"
+)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from kdet.cli import options
 from kdet.cli.console import start_tensorflow
 
 
@@ -23,9 +24,7 @@ from kdet.cli.console import start_tensorflow
     help="What to write to DIR; may be repeated. [default: jsonl]",
 )
 @click.option("--no-pictures", is_flag=True, help="Do not draw the boxes.")
-@click.option(
-    "--max-detections", type=click.IntRange(1), help="In one image. [default: the model's]"
-)
+@options.max_detections
 @click.option(
     "--out",
     type=Path,
@@ -45,23 +44,19 @@ def predict(
     """Find objects with MODEL in images, videos, folders or patterns such as 'photos/**/*.jpg'."""
     start_tensorflow()
     from kdet.pipelines.files import unused_path
-    from kdet.pipelines.outputs import FORMATS, saving_pictures
+    from kdet.pipelines.outputs import FORMATS, output_folder, saving_pictures
     from kdet.pipelines.predict import predictions_of
-    from kdet.pipelines.served import ServedModel, open_model
+    from kdet.pipelines.served import open_model, with_cap
     from kdet.pipelines.sources import expand
 
     pictures = expand(paths)
     if len(pictures) > 1:  # the shell may have expanded a pattern
         pictures = [picture._replace(optional=True) for picture in pictures]
-    detector = open_model(model)
-    if max_detections:
-        if isinstance(detector, ServedModel):
-            raise click.ClickException("an export's cap on detections is part of its graph")
-        detector.keep_up_to(max_detections)
+    detector = open_model(with_cap(model, max_detections))
     predictions = predictions_of(detector, pictures, score)
     predictions = chain([next(predictions)], predictions)  # so that a failure leaves no files
     if out is not None or formats or not as_json:
-        (out := out or unused_path(Path("runs", "predict"))).mkdir(parents=True, exist_ok=True)
+        out = output_folder(out or unused_path(Path("runs", "predict")))
         predictions = predictions if no_pictures else saving_pictures(predictions, out)
         for name in dict.fromkeys(formats or ["jsonl"]):
             predictions = FORMATS[name](predictions, out, detector.class_names)
@@ -72,4 +67,6 @@ def predict(
             counts = Counter(prediction.class_names).most_common()
             found = ", ".join(f"{count} {name}" for name, count in counts)
             frame = "" if prediction.frame is None else f", frame {prediction.frame}"
-            click.echo(f"{prediction.image}{frame}: {found or 'nothing'}")
+            click.echo(
+                f"{click.format_filename(str(prediction.image))}{frame}: {found or 'nothing'}"
+            )

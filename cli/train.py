@@ -32,10 +32,10 @@ from kdet.cli.options import image_size
     "--tile",
     type=image_size,
     metavar="N|HxW",
-    help="Work on pieces of this size, for small objects in large images.",
+    help="Work on pieces of this size, for small objects in large images; 0 for none.",
 )
 @click.option(
-    "--max-detections", type=int, help="In one image. [default: 100, more if the data has]"
+    "--max-detections", type=int, help="In one image or tile. [default: 100, more for fuller data]"
 )
 @click.option("--epochs", type=int, help="[default: 30, more for a small dataset]")
 @click.option("--batch-size", type=int, help="[default: 8]")

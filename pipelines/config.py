@@ -40,7 +40,7 @@ class TrainConfig(pydantic.BaseModel):
     backbone: str | None = None
     weights: str = "imagenet"
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
-    tile: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    tile: NonNegativeInt | tuple[PositiveInt, PositiveInt] | None = None
     max_detections: PositiveInt | None = None
     box_loss: str | None = None
     box_weight: NonNegativeFloat | None = None
@@ -89,6 +89,10 @@ class TrainConfig(pydantic.BaseModel):
             settings.pop("steps", None)
         if "data" in given and "format_version" in settings:  # that run's goes with its own data
             settings.pop("val_data", None)
+        if "format_version" in settings and given.get("tile", settings.get("tile")) != settings.get(
+            "tile"
+        ):
+            settings.pop("image_size", None)  # it was chosen for the old tile
         settings |= given
         if (settings | arguments).get("weights", "") is None:
             settings["weights"] = "none"
@@ -101,7 +105,7 @@ class TrainConfig(pydantic.BaseModel):
             settings["model"] = load_model(settings["weights"]).name
         if "model" not in settings:
             raise InputError("no model was named; give --model, one of those in `kdet models`")
-        if "tile" in settings:
+        if settings.get("tile"):
             settings.setdefault("image_size", settings["tile"])
         if "data" not in settings:
             settings = DEMO_SETTINGS | settings
@@ -118,8 +122,6 @@ class TrainConfig(pydantic.BaseModel):
             raise InputError("`tree` and `image_labels` are only for yolo9000")
         if config.alternating and not issubclass(detector, FasterRCNN):
             raise InputError("`alternating` is only for faster-rcnn and faster-rcnn-fpn")
-        if config.alternating and config.tile:
-            raise InputError("`alternating` does not work with `tile`")
         if config.val_data and not config.data:
             raise InputError("--val-data needs --data")
         if config.tree_map and not config.tree:

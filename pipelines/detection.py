@@ -18,7 +18,7 @@ from kdet.errors import InputError
 from kdet.evaluation.types import Detections
 from kdet.pipelines.image_files import upright_size
 from kdet.pipelines.images import Letterboxed, letterbox, per_corner
-from kdet.pipelines.postprocess import final_detections
+from kdet.pipelines.postprocess import final_detections, unpadded
 from kdet.pipelines.selective_search import padded, proposals_of
 from kdet.pipelines.served import Model, ServedModel
 from kdet.pipelines.sources import Picture, pixels_of
@@ -70,7 +70,7 @@ def find(model: Model, pictures: Iterable[Picture], score: float) -> Iterator[Fo
                 parts.append((piece.tile, detections))
                 if not piece.is_last:
                     continue
-                detections = merged(parts, piece.size, model.nms_threshold, model.max_detections)
+                detections = merged(parts, piece.size, model.nms_threshold)
                 parts = []
             yield Found(piece.picture, piece.size, detections)
 
@@ -126,7 +126,7 @@ def _pieces(model: Detector, picture: Picture) -> Iterable[_Piece]:
     )
 
 
-def _run(model: Detector, batch: list[_Piece], rows: int, score: float) -> Iterator[Detections]:
+def _run(model: Detector, batch: list[_Piece], rows: int, score: float) -> list[Detections]:
     """A short last batch is filled up to `rows` with repeats: each new shape is a compilation."""
     batch = (batch * rows)[:rows]
     images = keras.tree.map_structure(lambda *row: np.stack(row), *(piece.image for piece in batch))
@@ -139,6 +139,4 @@ def _run(model: Detector, batch: list[_Piece], rows: int, score: float) -> Itera
         }
     shortlist = model.on_batch("shortlist", inputs)
     final = final_detections(model, shortlist, images.extent, images.size, score)
-    columns = (final[key].numpy() for key in ("count", *Detections._fields))
-    for count, *fields in zip(*columns, strict=True):
-        yield Detections(*fields).select(slice(count))
+    return unpadded(final)

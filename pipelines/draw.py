@@ -22,7 +22,9 @@ def draw_detections(
 def draw_boxes(
     picture: Image.Image, boxes: np.ndarray, labels: np.ndarray, texts: Sequence[str]
 ) -> Image.Image:
-    side = max(picture.size)
+    side = float(max(picture.size))
+    if len(boxes):  # lines and text that suit a large picture would hide small objects
+        side = min(side, 20 * float(np.median((boxes[:, 2:] - boxes[:, :2]).max(axis=1))))
     font = ImageFont.load_default(size=max(9, side / 50))
     canvas = ImageDraw.Draw(picture)
     rows = zip(boxes.tolist(), labels.tolist(), texts, strict=True)

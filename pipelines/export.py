@@ -33,7 +33,7 @@ def export(model: Detector | StrPath, out: StrPath, format: str = "savedmodel") 
     if detector.tile:
         raise InputError(
             "this model works on tiles, and an export would see whole images and give other "
-            "boxes. Use the model itself with kdet predict, or train without --tile"
+            "boxes. Use the model itself with kdet predict, or train with --tile 0"
         )
     out = Path(out)
     out.mkdir(parents=True, exist_ok=True)

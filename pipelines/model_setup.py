@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 
 from kdet.augment.recipes import augmentation_layers
 from kdet.detectors.base import Detector
@@ -19,6 +20,7 @@ from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.formats.image_labels import labelled_images
 from kdet.pipelines.inputs import fitted_canvas
+from kdet.pipelines.tiles import tile_records
 from kdet.weights.transfer import kept_classes
 from kdet.weights.wordtree import read_tree, renamed_by_map
 
@@ -40,10 +42,13 @@ def detector_for(
     )
     start = weights if isinstance(weights, Detector) else None
     size = config.image_size
+    multiple = preset.detector.size_multiple
+    if config.tile and size == config.tile and np.any(np.mod(size, multiple)):
+        raise InputError(f"--tile must be a multiple of {multiple}, unless --image-size is given")
     if size is None and (start is None or config.weights == "coco"):
         size = preset.image_size
         if preset.options.get("resize") != "stretch":
-            size = fitted_canvas(dataset.split("train"), size, preset.detector.size_multiple)
+            size = fitted_canvas(dataset.split("train"), size, multiple)
     mosaic = preset.mosaic if config.mosaic is None else config.mosaic
     geometry = config.model_dump(include={"flip", "scale", "shift"}, exclude_none=True)
     augmentation = augmentation_layers(
@@ -64,6 +69,8 @@ def detector_for(
         **_classes(config, dataset, start),
         **config.model_dump(include={"tile"}, exclude_none=True),
     )
+    if config.alternating and model.tile:
+        raise InputError("`alternating` does not work with tiles")
     _set_cap(model, config.max_detections, dataset)
     # Outside YOLO, the layers that predict boxes do not depend on the classes, and stay.
     new_head = start is None or (isinstance(model, Yolo) and not kept_classes(start, model))
@@ -73,6 +80,7 @@ def detector_for(
     choices: dict[str, Any] = {
         "base_rate": min(rate, TORCHVISION_RATE) if getattr(model, "torchvision", False) else rate,
         "image_size": tuple(model.image_size),
+        "tile": model.tile,
         "multi_scale": bool(model.multi_scale),
     }
     if not isinstance(weights, keras.Model):
@@ -83,13 +91,14 @@ def detector_for(
 
 
 def _set_cap(model: Detector, cap: int | None, dataset: Dataset) -> None:
-    """By default, leave room for half as many again as the fullest image has."""
+    """By default, leave room for half as many again as the fullest image or tile has."""
     if cap is None:
-        records = (record for split in ("train", "val") for record in dataset.split(split))
+        records = dataset.split("train") + dataset.split("val")
+        records = tile_records(records, model.tile) if model.tile else records
         if (most := max(len(record.truth.labels) for record in records)) <= model.max_detections:
             return
         cap = 100 * math.ceil(1.5 * most / 100)
-        log.info("An image has %d objects, so the model keeps up to %d detections", most, cap)
+        log.info("Up to %d objects are in view, so the model keeps %d detections", most, cap)
     model.keep_up_to(cap)
 
 

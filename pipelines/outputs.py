@@ -9,12 +9,21 @@ from pathlib import Path
 import numpy as np
 
 from kdet.pipelines.files import unused_path
-from kdet.pipelines.predict import Prediction
+from kdet.pipelines.predict import Prediction, new_file
+from kdet.pipelines.sources import OUTPUT_MARK
 from kdet.pipelines.video import read_frames, video_writer
 
 log = logging.getLogger(__name__)
 
 Stream = Iterable[Prediction]
+
+
+def output_folder(folder: Path) -> Path:
+    """A new one is marked, so that a later run on the folder above does not read its pictures."""
+    if not folder.is_dir():
+        folder.mkdir(parents=True)
+        (folder / OUTPUT_MARK).touch()
+    return folder
 
 
 def saving_pictures(predictions: Stream, folder: Path) -> Iterator[Prediction]:
@@ -32,7 +41,7 @@ def saving_pictures(predictions: Stream, folder: Path) -> Iterator[Prediction]:
             first.save_picture(folder)
             yield first
             continue
-        with video_writer(unused_path(folder / f"{video.stem}.mp4"), video, first.size) as write:
+        with video_writer(new_file(folder, f"{first.name}.mp4"), video, first.size) as write:
             for prediction, pixels in zip(chain([first], group), read_frames(video), strict=False):
                 write(np.asarray(prediction.draw(pixels)))
                 yield prediction
@@ -72,7 +81,7 @@ def saving_yolo(predictions: Stream, folder: Path, names: Sequence[str]) -> Iter
         rows = np.column_stack(
             [found.labels, (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]
         )
-        np.savetxt(unused_path(labels / f"{found.stem}.txt"), rows, "%d" + " %.7f" * 4)
+        np.savetxt(new_file(labels, f"{found.stem}.txt"), rows, "%d" + " %.7f" * 4)
         yield found
     log.info("Saved %s", labels)
 

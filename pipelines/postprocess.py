@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from kdet.detectors.base import Detector
+from kdet.evaluation.types import Detections
 from kdet.ops.types import PADDING
 from kdet.pipelines.images import per_corner
 
@@ -39,3 +40,8 @@ def final_detections(
         "labels": tf.where(found, tf.cast(labels, tf.int32), PADDING),
         "count": count,
     }
+
+
+def unpadded(found: dict[str, tf.Tensor]) -> list[Detections]:
+    columns = (found[key].numpy() for key in ("count", *Detections._fields))
+    return [Detections(*rows).select(slice(count)) for count, *rows in zip(*columns, strict=True)]

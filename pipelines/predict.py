@@ -1,7 +1,9 @@
 """Detections for pictures of any size, and for videos."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from kdet.pipelines.sources import Picture, Source, expand, frames_of, pixels_of
 from kdet.pipelines.video import read_frames
 from kdet.reading import StrPath
 
+log = logging.getLogger(__name__)
+
 DEFAULT_SCORE = 0.3
 
 
@@ -32,11 +36,11 @@ class Prediction:
     class_names: list[str]  # [n]
     size: tuple[int, int]  # height and width
     frame: int | None = None  # from 0
+    name: str = "image"  # the file's stem, with folders if two inputs share one
 
     @property
     def stem(self) -> str:
-        stem = self.image.stem if isinstance(self.image, Path) else "image"
-        return stem if self.frame is None else f"{stem}_{self.frame:06}"
+        return self.name if self.frame is None else f"{self.name}_{self.frame:06}"
 
     def to_json(self) -> dict[str, Any]:
         rows = zip(self.boxes.tolist(), self.class_names, self.scores.tolist(), strict=True)
@@ -59,10 +63,14 @@ class Prediction:
 
     def save_picture(self, folder: Path) -> Path:
         """Draw into `folder` under the image's own name, numbered if that is taken."""
-        folder.mkdir(parents=True, exist_ok=True)
-        path = unused_path(folder / f"{self.stem}.jpg")
+        path = new_file(folder, f"{self.stem}.jpg")
         self.draw().save(path, quality=92)
         return path
+
+
+def new_file(folder: Path, name: str) -> Path:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    return unused_path(folder / name)
 
 
 def predict(
@@ -78,16 +86,27 @@ def predict(
 def stream_predictions(
     model: Model | StrPath, images: Source | Iterable[Source], score: float = DEFAULT_SCORE
 ) -> Iterator[Prediction]:
-    """`predict`, one at a time. Paths and the model are checked before it returns."""
+    """`predict`, one at a time. An iterator, such as a camera's frames, is read as it goes."""
+    if isinstance(images, Iterator):
+        return predictions_of(open_model(model), chain.from_iterable(map(expand, images)), score)
     pictures = expand(images)
     return predictions_of(open_model(model), pictures, score)
 
 
-def predictions_of(model: Model, pictures: list[Picture], score: float) -> Iterator[Prediction]:
-    read = not pictures
-    for picture, size, found in find(model, frames_of(pictures), score):
+def predictions_of(model: Model, pictures: Iterable[Picture], score: float) -> Iterator[Prediction]:
+    pictures, read, full = iter(pictures), False, False
+    if (first := next(pictures, None)) is None:
+        return
+    for picture, size, found in find(model, frames_of(chain([first], pictures)), score):
         read = True
+        if not (full or model.tile) and (full := len(found.labels) == model.max_detections):
+            log.warning(
+                "A picture reached the cap of %d detections; see --max-detections",
+                len(found.labels),
+            )
         names = [model.class_names[label] for label in found.labels]
-        yield Prediction(picture.video or picture.source, *found, names, size, picture.frame)
+        yield Prediction(
+            picture.video or picture.source, *found, names, size, picture.frame, picture.stem
+        )
     if not read:
         raise InputError("none of the files could be read")

@@ -14,6 +14,7 @@ from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.evaluation.types import Detections
 from kdet.factory import load_model
+from kdet.pipelines.postprocess import unpadded
 from kdet.reading import FileError, StrPath, read_text, reading
 
 FORMAT_VERSION = 1
@@ -61,11 +62,7 @@ class ServedModel:
             found = self._serve(**inputs)
         except tf.errors.InvalidArgumentError as error:
             raise InputError(_reason(error.message)) from error
-        columns = (found[key].numpy() for key in ("count", *Detections._fields))
-        return [
-            Detections(*fields).select(slice(count))
-            for count, *fields in zip(*columns, strict=True)
-        ]
+        return unpadded(found)
 
 
 Model = Detector | ServedModel
@@ -102,3 +99,13 @@ def open_model(model: Model | StrPath) -> Model:
         if numbered := versions(path):
             return ServedModel(numbered[-1])
     return load_model(path)
+
+
+def with_cap(model: StrPath, max_detections: int | None) -> Model | StrPath:
+    """`model` as it is, or opened and set to keep that many detections."""
+    if max_detections is None:
+        return model
+    if isinstance(opened := open_model(model), ServedModel):
+        raise InputError("an export's cap on detections is part of its graph")
+    opened.keep_up_to(max_detections)
+    return opened

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 Source = StrPath | np.ndarray
 
 SUFFIXES = image_files.SUFFIXES | video.SUFFIXES
+OUTPUT_MARK = ".kdet-predictions"  # in a folder that `kdet predict` made
 
 
 class Picture(NamedTuple):
@@ -30,6 +31,7 @@ class Picture(NamedTuple):
     optional: bool = False  # if it cannot be read, say so and go on
     video: Path | None = None
     frame: int | None = None  # in that video, from 0
+    stem: str = "image"  # for the files that are written about it
 
     def fail(self, error: InputError) -> None:
         if not self.optional:
@@ -54,7 +56,7 @@ def expand(images: Source | Iterable[Source]) -> list[Picture]:
     pictures: list[Picture] = []
     for item in items:
         if isinstance(item, str | os.PathLike):
-            pictures += _files(Path(item))
+            pictures += _files(item)
             continue
         if isinstance(item, Image.Image):
             item = stored_pixels(ImageOps.exif_transpose(item))
@@ -64,7 +66,23 @@ def expand(images: Source | Iterable[Source]) -> list[Picture]:
                 f"an image array must be uint8 RGB [h, w, 3], not {array.dtype} {list(array.shape)}"
             )
         pictures.append(Picture(array))
-    return pictures
+    return _with_stems(pictures)
+
+
+def _with_stems(pictures: list[Picture]) -> list[Picture]:
+    """If two files share a stem, all take their path from the common folder, or its suffix too."""
+    paths = {
+        p.source: Path(os.path.abspath(p.source)) for p in pictures if isinstance(p.source, Path)
+    }
+    stems = {path: path.stem for path in paths}
+    for keep_suffix in (False, True):
+        if len(set(stems.values())) < len(set(paths.values())):
+            root = os.path.commonpath([path.parent for path in paths.values()])
+            below = {path: whole.relative_to(root) for path, whole in paths.items()}
+            stems = {
+                k: (p if keep_suffix else p.with_suffix("")).as_posix() for k, p in below.items()
+            }
+    return [p._replace(stem=stems[p.source]) if isinstance(p.source, Path) else p for p in pictures]
 
 
 def frames_of(pictures: Iterable[Picture]) -> Iterator[Picture]:
@@ -74,14 +92,19 @@ def frames_of(pictures: Iterable[Picture]) -> Iterator[Picture]:
             continue
         try:
             for number, frame in enumerate(video.read_frames(path)):
-                yield Picture(frame, video=path, frame=number)
+                yield Picture(frame, video=path, frame=number, stem=picture.stem)
         except InputError as error:
             picture.fail(error)
 
 
-def _files(path: Path) -> list[Picture]:
-    if path.is_dir():
+def _files(given: StrPath) -> list[Picture]:
+    if given == "":
+        raise InputError("a path is empty")
+    if (path := Path(given)).is_dir():
         files = visible_files(path, SUFFIXES)
+        folders = {folder for file in files for folder in file.relative_to(path).parents[:-1]}
+        outputs = {path / folder for folder in folders if (path / folder / OUTPUT_MARK).exists()}
+        files = [file for file in files if outputs.isdisjoint(file.parents)]
     elif path.exists():
         return [Picture(path)]
     elif glob.escape(str(path)) != str(path):

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kdet.evaluation.types import Detections, Truth, box_areas
+from kdet.errors import InputError
+from kdet.evaluation.types import Detections, Truth, box_areas, overlaps
 from kdet.ops.types import FILL
 from kdet.pipelines.formats.records import Record
 
@@ -58,17 +59,27 @@ def cut(image: tf.Tensor, origin: Size | tf.Tensor, tile: Size) -> tf.Tensor:
 
 def tile_records(records: Sequence[Record], tile: Size) -> list[Record]:
     """A record for every tile with an object and for some without, in the order of `records`."""
-    pieces = [
-        replace(record, size=tile, origin=origin, truth=_truth_in(record.truth, origin, tile))
-        for record in records
-        for origin, _ in tiles_of(record.size, tile)
-    ]
-    keep = np.array(
-        [(~(p.truth.crowd | p.truth.difficult)).any() or p.image_label >= 0 for p in pieces]
+    origins = [np.array([origin for origin, _ in tiles_of(r.size, tile)]) for r in records]
+    keep = np.concatenate(
+        [_have_objects(r, o, tile) for r, o in zip(records, origins, strict=True)]
     )
+    if not keep.any():
+        raise InputError("no tile holds half of any object; use a larger --tile")
     empty = np.random.default_rng(0).permutation(np.flatnonzero(~keep))
     keep[empty[: math.ceil(EMPTY_SHARE * keep.sum())]] = True
-    return list(itertools.compress(pieces, keep))
+    places = (
+        (r, (top, left)) for r, o in zip(records, origins, strict=True) for top, left in o.tolist()
+    )
+    return [
+        replace(record, size=tile, origin=origin, truth=_truth_in(record.truth, origin, tile))
+        for record, origin in itertools.compress(places, keep)
+    ]
+
+
+def _have_objects(record: Record, origins: np.ndarray, tile: Size) -> np.ndarray:
+    boxes = record.truth.boxes[~(record.truth.crowd | record.truth.difficult)]
+    shared, _ = overlaps(np.hstack([origins[:, ::-1], (origins + tile)[:, ::-1]]), boxes)
+    return (shared >= MIN_VISIBLE * box_areas(boxes)).any(axis=1) | (record.image_label >= 0)
 
 
 def _truth_in(truth: Truth, origin: Size, tile: Size) -> Truth:
@@ -87,13 +98,13 @@ def warn_of_large_objects(records: Sequence[Record], tile: Size) -> None:
     if large.sum() > 0.01 * len(large):
         log.warning(
             "%.0f%% of the objects are longer than a quarter of a tile, so they may be found in "
-            "pieces. Use a larger --tile, with --image-size to keep the cost",
+            "pieces or not at all. Use a larger --tile, with --image-size to keep the cost",
             100 * large.mean(),
         )
 
 
 def merged(
-    parts: Sequence[tuple[Tile, Detections]], size: Size, nms_threshold: float, most: int
+    parts: Sequence[tuple[Tile, Detections]], size: Size, nms_threshold: float
 ) -> Detections:
     """One picture's detections from those of its tiles, best first."""
     owned = []
@@ -107,8 +118,8 @@ def merged(
     for label in np.unique(found.labels):
         rows = np.flatnonzero(found.labels == label)
         best = tf.image.non_max_suppression(
-            found.boxes[rows], found.scores[rows], most, nms_threshold
+            found.boxes[rows], found.scores[rows], len(rows), nms_threshold
         )
         kept.append(rows[best.numpy()])
     found = found.select(np.concatenate(kept))
-    return found.select(np.argsort(-found.scores, kind="stable")[:most])
+    return found.select(np.argsort(-found.scores, kind="stable"))

@@ -84,7 +84,9 @@ def _fit(run: Fitting, model: Detector, training: Any) -> None:
     start = "from scratch" if unavailable else f"weights: {config.weights}"
     if config.backbone:
         start = f"{config.preset}, {config.backbone}, {start}"
-    log.info("%s (%s), %dx%d px, into %s", model.name, start, *model.image_size, run.folder)
+    size = "{}x{} px".format(*model.image_size)
+    size += " from tiles of {}x{}".format(*model.tile) if model.tile else ""
+    log.info("%s (%s), %s, into %s", model.name, start, size, run.folder)
     paths = [record.path for split in ("train", "val") for record in run.dataset.split(split)]
     with naming_bad_images(paths):
         if isinstance(model, RCNN):

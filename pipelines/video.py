@@ -1,5 +1,7 @@
 """Video files in and out, through OpenCV. Frames are upright RGB."""
 
+import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from kdet.reading import FileError
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"}
 
@@ -22,7 +26,10 @@ def read_frames(path: Path, start: int = 0) -> Iterator[np.ndarray]:
             raise FileError(path, "not a video, or a damaged one")
         while frame is not None:
             yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-            frame = video.read()[1]
+            frame, start = video.read()[1], start + 1
+        # Some containers only estimate their count.
+        if start < 0.95 * (stated := video.get(cv2.CAP_PROP_FRAME_COUNT)) - 2:
+            log.warning("%s: ends after %d of %d frames, so may be damaged", path, start, stated)
 
 
 @contextmanager
@@ -35,7 +42,7 @@ def video_writer(
     with _opened(like) as video:
         rate = video.get(cv2.CAP_PROP_FPS)
     codec = cv2.VideoWriter.fourcc(*"mp4v")
-    writer = cv2.VideoWriter(str(path.absolute()), cv2.CAP_FFMPEG, codec, rate, size[::-1])
+    writer = cv2.VideoWriter(_name(path), cv2.CAP_FFMPEG, codec, rate, size[::-1])
     try:
         if not writer.isOpened():
             raise FileError(path, "cannot write this video; add --no-pictures")
@@ -48,8 +55,13 @@ def video_writer(
 def _opened(path: Path) -> Iterator[Any]:
     import cv2
 
-    video = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)  # absolute, so never a URL
+    video = cv2.VideoCapture(_name(path), cv2.CAP_FFMPEG)
     try:
         yield video
     finally:
         video.release()
+
+
+def _name(path: Path) -> Any:
+    """Absolute, so never taken for a URL, and bytes, since OpenCV crashes on text not in UTF-8."""
+    return os.fsencode(path.absolute())

@@ -1,23 +1,26 @@
 """Streams of pictures, tiles and output formats, with a detector whose answers are known."""
 
 import json
+import os
+from dataclasses import replace
 
 import cv2
 import keras
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from scipy import ndimage
 
 import kdet
+from kdet.cli import main
 from kdet.evaluation.coco import coco_metrics
 from kdet.evaluation.types import Detections, Truth, box_areas
-from kdet.pipelines import inputs, sources
+from kdet.pipelines import inputs
 from kdet.pipelines.config import TrainConfig
-from kdet.pipelines.detection import find
 from kdet.pipelines.model_setup import detector_for
-from kdet.pipelines.tiles import tiles_of
+from kdet.pipelines.tiles import tile_records, tiles_of
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import write_yolo
 
@@ -60,13 +63,13 @@ def scattered(rng, size):
 @pytest.fixture
 def blocks(monkeypatch):
     """Makes MODEL, whatever it names, that detector."""
-    monkeypatch.setattr("kdet.pipelines.served.open_model", lambda _: WhiteBlocks())
+    monkeypatch.setattr("kdet.pipelines.served.load_model", lambda _: WhiteBlocks())
 
 
 @pytest.mark.parametrize("size", [(30, 50), (64, 64), (65, 300), (333, 250)])
 def test_tiles_give_each_object_once_and_whole(size):
     boxes = scattered(np.random.default_rng(size), size)
-    model = WhiteBlocks(tile=64, max_detections=500)
+    model = WhiteBlocks(tile=64, max_detections=20)  # of each tile
     first, second = kdet.predict(model, [picture(size, boxes), picture(size, [])])
     assert sorted(first.boxes.tolist()) == sorted(boxes)
     assert (first.size, len(second.boxes)) == (size, 0)
@@ -118,13 +121,55 @@ def test_training_saves_the_tile_and_makes_room_for_full_images(tmp_path):
         "data": "x",
         "tile": 64,
     }
-    model, _ = detector_for(TrainConfig.load(None, settings), data)
-    model = type(model).from_config(model.get_config())
+    tiled, choices = detector_for(TrainConfig.load(None, settings), data)
+    tiled = type(tiled).from_config(tiled.get_config())
+    assert (tiled.tile, tiled.image_size, choices["tile"]) == ((64, 64),) * 3
+    assert (tiled.max_detections, tiled.max_proposals) == (100, 128)
     assert 133 < max(len(r.truth.labels) for r in data.split("train") + data.split("val")) < 200
-    assert (model.tile, model.image_size) == ((64, 64), (64, 64))
-    assert (model.max_detections, model.max_proposals) == (300, 600)
-    capped, _ = detector_for(TrainConfig.load(None, settings | {"max_detections": 7}), data)
-    assert (capped.max_detections, capped.max_proposals) == (7, 128)
+    whole, _ = detector_for(TrainConfig.load(None, settings | {"tile": 0}), data)
+    assert (whole.tile, whole.max_detections, whole.max_proposals) == (None, 300, 600)
+    with pytest.raises(kdet.InputError, match="--tile must be a multiple of 32"):
+        detector_for(TrainConfig.load(None, settings | {"tile": 50}), data)
+    with pytest.raises(kdet.InputError, match="larger --tile"):
+        tile_records(
+            [replace(r, size=(9, 9), truth=r.truth.select([-1])) for r in data.split("val")], (2, 2)
+        )
+
+
+def test_a_new_tile_replaces_the_image_size_of_a_runs_settings(tmp_path):
+    TrainConfig(model="ssd300", data="x", image_size=300).save(tmp_path / "config.yaml")
+    assert TrainConfig.load(tmp_path / "config.yaml", {"tile": 1024}).image_size == 1024
+
+
+@pytest.mark.parametrize("resize", ["letterbox", "stretch"])
+def test_evaluation_on_scaled_tiles_that_are_not_square(resize, tmp_path):
+    model = WhiteBlocks(tile=(32, 64), resize=resize)
+    model.class_names = ["cat"]
+    boxes = [[x, y, x + 12, y + 7] for x in range(3, 180, 25) for y in range(2, 80, 15)]
+    write_yolo(
+        tmp_path, {split: {split: (90, 200, [(0, b) for b in boxes])} for split in ("train", "val")}
+    )
+    Image.fromarray(picture((90, 200), boxes)).save(tmp_path / "images/val/val.jpg", "PNG")
+    assert kdet.evaluate(model, tmp_path)["AP"] == pytest.approx(1)
+
+
+def test_outputs_keep_namesakes_apart_and_are_not_read_again(blocks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, count in (("a", 1), ("b", 3)):
+        (tmp_path / folder).mkdir()
+        Image.fromarray(picture((64, 64), [[9 * n, 0, 9 * n + 5, 9] for n in range(count)])).save(
+            f"{folder}/1.png"
+        )
+    for _ in range(2):
+        printed = run(
+            "predict", "MODEL", ".", "--format", "yolo", "--format", "coco", "--max-detections", 2
+        )
+        assert printed.splitlines() == ["a/1.png: 1 block", "b/1.png: 2 block"]
+    results = json.loads((tmp_path / "runs/predict/results.json").read_text())
+    assert [item["image_id"] for item in results] == ["a/1", "b/1", "b/1"]
+    assert all(
+        (tmp_path / "runs/predict" / name).exists() for name in ("b/1.jpg", "labels/b/1.txt")
+    )
 
 
 def test_perfect_boxes_score_1_with_over_100_in_an_image():
@@ -137,8 +182,8 @@ def test_perfect_boxes_score_1_with_over_100_in_an_image():
 
 def test_pictures_are_read_only_a_little_ahead():
     taken = []
-    endless = (taken.append(n) or sources.Picture(picture((8, 8), [])) for n in range(10**6))
-    next(find(WhiteBlocks(), endless, 0.5))
+    endless = (taken.append(n) or picture((8, 8), []) for n in range(10**6))
+    next(kdet.stream_predictions(WhiteBlocks(), endless))
     assert len(taken) <= 24
 
 
@@ -220,3 +265,18 @@ def test_a_video_in_and_out(blocks, tmp_path):
     assert np.asarray(kdet.predict(WhiteBlocks(), video)[15].draw())[
         60, [10, 70], 0
     ].tolist() == pytest.approx([0, 255], abs=9)
+
+
+def test_a_cut_video_with_a_name_that_is_not_utf8(blocks, tmp_path):
+    writer = cv2.VideoWriter(str(tmp_path / "a.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 12, (64, 64))
+    for frame in np.random.default_rng(0).integers(0, 99, (40, 64, 64, 3), "uint8"):
+        writer.write(frame)
+    writer.release()
+    whole = (tmp_path / "a.avi").read_bytes()
+    (cut := tmp_path / os.fsdecode(b"caf\xe9.avi")).write_bytes(whole[: len(whole) // 2])
+    result = CliRunner().invoke(
+        main, ["predict", "MODEL", str(cut), "--out", str(tmp_path / "out")]
+    )
+    assert 10 < len(result.stdout.splitlines()) < 30
+    assert "of 40 frames" in result.stderr
+    assert len(list(tmp_path.glob("out/*.mp4"))) == 1
