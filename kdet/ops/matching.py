@@ -3,23 +3,25 @@
 import numpy as np
 from keras import ops
 
-from kdet.ops.boxes import area, intersection, ratio
+from kdet.ops.boxes import EPSILON, area, intersection
 from kdet.ops.indexing import gather
 from kdet.ops.types import Batch, Tensor, Unmatched
 
 
 def overlaps(boxes: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """For `boxes` [A, 4] or [B, A, 4]: the IoU [B, M, A] with each object, 0 in other rows, and
-    the greatest share [B, A] of each box that lies in an ignored region."""
+    """For `boxes` [A, 4] or [B, A, 4]: the IoU [B, M, A] with each object, at most 0 in other
+    rows, and the greatest share [B, A] of each box that lies in an ignored region."""
     boxes = ops.expand_dims(boxes, -3)
     shared = intersection(batch.boxes[:, :, None, :], boxes)
     own_area = area(boxes)
     is_object = (batch.labels >= 0) & ~batch.ignore
     # An infinite area gives other rows IoU 0 without another pass over the big tensor.
     object_area = ops.where(is_object & (area(batch.boxes) > 0), area(batch.boxes), float("inf"))
-    iou = shared / (object_area[:, :, None] + own_area - shared)
-    inside = ops.max(shared * ops.cast(batch.ignore, "float32")[:, :, None], axis=1)
-    return iou, ratio(inside, own_area[..., 0, :])
+    union = object_area[:, :, None] + own_area - shared
+    # Ignored rows hold minus their share. For a reduction of its own, with no big tensor to read,
+    # XLA's GPU tuner tries a kernel so large that compiling it takes minutes.
+    iou = shared / ops.where(batch.ignore[:, :, None], -ops.maximum(own_area, EPSILON), union)
+    return iou, -ops.min(iou, axis=1)
 
 
 def match(anchors: Tensor, batch: Batch, positive_iou: float, background_iou: float) -> Tensor:

@@ -123,7 +123,7 @@ class RegionDetector(MultiTaskDetector):
         matches = match_by_overlap(iou, ignored, FOREGROUND_IOU, FOREGROUND_IOU)
         matches = ops.where(area(regions) > 0, matches, int(Unmatched.IGNORED))
         keys = self.sampling_keys(matches, training)
-        keys += ops.cast(ops.max(iou, axis=1) >= self.background_iou, "float32")
+        keys += ops.cast(ops.relu(ops.max(iou, axis=1)) >= self.background_iou, "float32")
         rows, matches = sample(matches, keys, self.regions_per_image, FOREGROUND_SHARE)
         used = (matches > int(Unmatched.IGNORED))[..., None]
         regions = ops.where(used, gather(regions, rows), ANY_BOX)

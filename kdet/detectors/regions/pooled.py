@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras import layers, ops
 
 from kdet.detectors.regions.base import RegionDetector, narrowed, output_layer
@@ -13,6 +12,7 @@ from kdet.losses.multitask import MultiTaskLoss
 from kdet.networks.backbones import features_of
 from kdet.networks.fpn import feature_pyramid
 from kdet.networks.heads import dense_head, proposal_head
+from kdet.ops.indexing import gather
 from kdet.ops.types import Batch, Tensor
 
 
@@ -80,9 +80,9 @@ class PooledDetector(RegionDetector):
         logits, deltas = (
             self.by_image(rows[key], regions) for key in ("class_logits", "box_deltas")
         )
-        own = ops.equal(labels[..., None], np.arange(-1, len(self.class_names), dtype="int32"))
-        deltas = ops.reshape(deltas, (-1, *logits.shape[1:], 4))
-        deltas = ops.sum(ops.where(own[..., None], deltas, 0.0), axis=2)
+        own = ops.reshape(ops.maximum(labels + 1, 0), (-1, 1))  # each region's class's deltas
+        deltas = gather(ops.reshape(deltas, (-1, logits.shape[-1], 4)), own)
+        deltas = ops.reshape(deltas, (-1, regions.shape[1], 4))
         return self.objective.batch_terms(
             labels, logits, truth, deltas, regions, self.delta_weights
         )
