@@ -7,7 +7,7 @@ demo: .venv/.runtime
 	$(BIN)/kdet train --model retinanet
 
 test: .venv/.test
-	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadgroup tests/library --ignore tests/library/test_weights.py
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadgroup tests/library -m "not one_backend"
 	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: .venv/.test

@@ -21,22 +21,27 @@ def final_detections(
     """
     boxes = tf.convert_to_tensor(shortlist["boxes"])
     on_picture = tf.reduce_all(boxes[..., :2] < tf.minimum(boxes, per_corner(extents))[..., 2:], -1)
-    labels = tf.where(on_picture, shortlist["labels"], PADDING)
-    class_scores = tf.one_hot(labels, len(model.class_names)) * shortlist["scores"][..., None]
+    confident = on_picture & (shortlist["scores"] > score_threshold)
+    labels = tf.where(confident, shortlist["labels"], PADDING)
+    # Ranks stand in for the sorted scores, so that ties fall as in `call`. RoI pooling makes many.
+    total = tf.shape(boxes)[1]
+    ranks = tf.cast(tf.range(total, 0, -1), tf.float32)
+    class_ranks = tf.one_hot(labels, len(model.class_names)) * ranks[:, None]
     # The operation speaks of yxyx, but overlap is the same in either order.
-    boxes, scores, labels, count = tf.image.combined_non_max_suppression(
+    boxes, ranks, labels, count = tf.image.combined_non_max_suppression(
         boxes[:, :, None, :],
-        class_scores,
+        class_ranks,
         max_output_size_per_class=model.max_detections,
         max_total_size=model.max_detections,
         iou_threshold=model.nms_threshold,
-        score_threshold=score_threshold,
+        score_threshold=0.5,
         clip_boxes=False,
     )
     found = tf.sequence_mask(count, model.max_detections)
+    rows = total - tf.maximum(tf.cast(ranks, tf.int32), 1)
     return {
         "boxes": tf.minimum(boxes * per_corner(sizes / extents), per_corner(sizes)),
-        "scores": scores,
+        "scores": tf.where(found, tf.gather(shortlist["scores"], rows, batch_dims=1), 0.0),
         "labels": tf.where(found, tf.cast(labels, tf.int32), PADDING),
         "count": count,
     }

@@ -23,6 +23,7 @@ def tiny(name, **options):
     return kdet.build(name, ["a", "b"], "small", tiny_backbone(), image_size=(64, 96), **options)
 
 
+@pytest.mark.one_backend
 def test_fast_and_faster_rcnn_have_the_published_size_and_anchors():
     assert parameters(kdet.build("fast-rcnn", VOC, weights=None).network) == 134_690_729
     model = kdet.build("faster-rcnn", VOC, weights=None, image_size=(600, 1000))
@@ -35,6 +36,7 @@ def test_fast_and_faster_rcnn_have_the_published_size_and_anchors():
     assert_array_equal(anchors[0] - [0, 0, 1, 1], [-84, -40, 99, 55])  # inclusive pixels
 
 
+@pytest.mark.one_backend
 def test_the_pyramid_has_the_published_size_and_anchors():
     model = kdet.build("faster-rcnn-fpn", VOC, weights=None)
     assert (
@@ -43,6 +45,7 @@ def test_the_pyramid_has_the_published_size_and_anchors():
     assert sum(map(len, model.anchors((512, 512)))) == 65_472
 
 
+@pytest.mark.one_backend
 def test_alexnet_has_the_published_layers():
     model = kdet.build("rcnn", VOC, weights=None)
     assert model.get_backbone()(keras.Input((227, 227, 3)))["C5"].shape[1:] == (6, 6, 256)
@@ -213,6 +216,7 @@ def test_batches_may_differ_in_their_number_of_boxes(name):
 
 
 @pytest.mark.parametrize("name", ["rcnn", "faster-rcnn", "ssd300"])
+@pytest.mark.one_backend
 def test_the_papers_layers_take_a_step_in_mixed_precision(name):
     """Local response norm, dropout, the L2 norm and the dilated convolution."""
     light = {"width": 0.1} if name == "ssd300" else {"head_width": 16, "regions_per_image": 4}

@@ -20,6 +20,7 @@ def parameters(model):
         ("ssd300", 90, 8732, 35_641_826),
     ],
 )
+@pytest.mark.one_backend
 def test_the_published_sizes(name, classes, boxes, count):
     model = kdet.build(name, [str(n) for n in range(classes)], weights=None)
     assert parameters(model) == count

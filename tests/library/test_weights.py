@@ -9,6 +9,8 @@ from kdet.networks.imagenet import IMAGENET_MEAN, IMAGENET_STD
 from kdet.networks.resnet import RESNETS
 from tests.support import as_numpy, reference, require_imagenet
 
+pytestmark = pytest.mark.one_backend
+
 IMAGES = np.random.default_rng(0).uniform(0, 255, (2, 64, 96, 3)).astype("float32")
 
 

@@ -213,6 +213,7 @@ def test_multi_scale_compiles_each_size_once_and_changes_every_ten_batches(monke
 
 
 @pytest.mark.parametrize(("name", "count"), [("darknet19", 20_856_776), ("darknet53", 41_645_640)])
+@pytest.mark.one_backend
 def test_classifiers_take_any_size_and_become_backbones(name, count, tmp_path):
     classifier = kdet.darknet_classifier(name)
     assert classifier.count_params() == count

@@ -17,7 +17,7 @@ from PIL import Image
 
 import kdet
 from kdet.cli import main
-from kdet.pipelines.run_folder import KeepBestAndLast
+from kdet.pipelines.run_folder import KeepBestAndLast, StopOnDivergence
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import scenes, write, write_coco, write_yolo
 from tests.support import ROOT, iou, python, require_imagenet
@@ -176,7 +176,7 @@ def test_early_stopping_keeps_the_best_weights(folder, tmp_path):
         callback.on_epoch_end(epoch, {"loss": 1.0, "val_AP": ap})
     assert model.stop_training
     with pytest.raises(kdet.InputError, match="diverged"):
-        callback.on_epoch_end(6, {"loss": np.nan, "val_AP": 0.9})
+        StopOnDivergence().on_epoch_end(6, {"loss": np.nan, "val_AP": 0.9})
     saved = [kdet.load_model(tmp_path / name) for name in ("best.keras", "last.keras")]
     assert [m.network.get_layer("p3").bias.numpy()[0] for m in saved] == [3, 5]
 

@@ -176,7 +176,7 @@ def test_perfect_boxes_score_1_and_are_saved_with_the_datasets_ids(format, tmp_p
             boxes = np.array([A, *(box for _, box in objects)], float)
             yield Detections(boxes, np.ones(len(labels)), labels)
 
-    monkeypatch.setattr("kdet.pipelines.evaluate.load_model", lambda _: model)
+    monkeypatch.setattr("kdet.pipelines.evaluate.open_model", lambda _: model)
     monkeypatch.setattr("kdet.pipelines.evaluate.detect", detect)
     saved = tmp_path / "results.json"
     assert kdet.evaluate(model, root, save_detections=saved)["AP"] == pytest.approx(1)
