@@ -47,11 +47,12 @@ def multibox_maps(features: Mapping[str, Tensor], design: int, width: float) -> 
     for filters, size, stride, padding in EXTRAS[design][len(maps) - 2 :]:
         name = f"conv{len(maps) + 6}"
         x = conv(maps[-1], filters, 1, f"{name}_1")
+        sides = (padding, padding)
         if min(x.shape[1:3]) + 2 * padding < size:  # the image is smaller than the design's
-            maps.append(conv(x, 2 * filters, size, f"{name}_2", padding="same", strides=2))
-        else:
-            x = layers.ZeroPadding2D(padding)(x) if padding else x
-            maps.append(conv(x, 2 * filters, size, f"{name}_2", strides=stride))
+            # Not "same": in bfloat16, oneDNN then leaves parts of the kernel's gradient unwritten.
+            sides, stride = ((size - 1) // 2, size // 2), 2
+        x = layers.ZeroPadding2D((sides, sides))(x) if any(sides) else x
+        maps.append(conv(x, 2 * filters, size, f"{name}_2", strides=stride))
     return maps
 
 

@@ -65,8 +65,10 @@ def x_for(model, proposals=PROPOSALS):
 
 @pytest.fixture(scope="module")
 def overfitted(name):
-    model = quick(name, augmentation=[], multi_scale=False)
-    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(3e-3, 120)))
+    deep = name == "retinanet"  # focal loss rises slowly from its prior on the tiny backbone
+    model = quick(name, deep, augmentation=[], multi_scale=False)
+    rate = keras.optimizers.schedules.CosineDecay(1e-3 if deep else 3e-3, 120)
+    model.compile(keras.optimizers.Adam(rate))
     model.fit(x_for(model), Y, epochs=120, verbose=0)
     return model
 
