@@ -73,6 +73,14 @@ def overfitted(name):
     return model
 
 
+def less_sure(model):
+    """A copy that keeps many more detections."""
+    least = 1e-12 if model.name in ("rcnn", "faster-rcnn") else 1e-4
+    copy = type(model).from_config({**model.get_config(), "score_threshold": least})
+    copy.network.set_weights(model.network.get_weights())
+    return copy
+
+
 def assert_same_detections(found, expected):
     assert min(expected["count"]) > 0
     assert_array_equal(found["count"], expected["count"])
@@ -147,6 +155,8 @@ def test_reloading_in_a_fresh_process(overfitted, tmp_path):
 
 
 def test_the_export_matches_predict_in_the_cpp_loader(overfitted, tmp_path):
+    if overfitted.name == "faster-rcnn":  # it is sure of nothing at another scale
+        overfitted = less_sure(overfitted)
     paths = mixed_pictures(X, tmp_path)
     more = {"proposals": kdet.propose(overfitted, paths)} if overfitted.needs_proposals else {}
     given = {"proposals": PROPOSALS} if overfitted.needs_proposals else {}
@@ -164,13 +174,11 @@ def test_the_export_matches_predict_in_the_cpp_loader(overfitted, tmp_path):
 
 
 def test_combined_nms_equals_the_compiled_one(overfitted):
-    least = 1e-12 if overfitted.name == "rcnn" else 1e-4  # its softmax is that sure
-    crowded = type(overfitted).from_config({**overfitted.get_config(), "score_threshold": least})
-    crowded.network.set_weights(overfitted.network.get_weights())
+    crowded = less_sure(overfitted)
     proposals = kdet.propose(crowded, X) if crowded.needs_proposals else None
     expected = crowded.predict_on_batch(x_for(crowded, proposals))
     assert expected["count"].min() > 2
-    for image, found in enumerate(kdet.predict(crowded, X, score=least)):
+    for image, found in enumerate(kdet.predict(crowded, X, score=crowded.score_threshold)):
         count = expected["count"][image]
         keys = ("boxes", "labels", "scores")
         assert_same_detections(
