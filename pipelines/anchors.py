@@ -61,7 +61,7 @@ def _box_sizes(
     sizes = []
     for record in dataset.split("train"):
         scales = np.divide(canvas, tile or record.size)[::-1]
-        boxes = record.truth.boxes[~(record.truth.crowd | record.truth.difficult)]
+        boxes = record.truth.boxes[record.truth.ordinary]
         sizes.append(
             (boxes[:, 2:] - boxes[:, :2]) * (scales if resize == "stretch" else scales.min())
         )

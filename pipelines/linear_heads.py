@@ -123,7 +123,7 @@ def _regression_pairs(truth: Truth, regions: np.ndarray) -> tuple[np.ndarray, np
     """The regions that lie close to an object, and the row of that object."""
     if not len(truth.labels):
         return np.zeros(0, int), np.zeros(0, int)
-    iou = overlaps(truth.boxes, regions)[1] * ~(truth.crowd | truth.difficult)[:, None]
+    iou = overlaps(truth.boxes, regions)[1] * truth.ordinary[:, None]
     rows = np.flatnonzero(iou.max(axis=0) >= REGRESSION_IOU)
     return rows, iou.argmax(axis=0)[rows]
 
@@ -136,7 +136,7 @@ def fit_svms(
     from sklearn.svm import LinearSVC
 
     starts = np.cumsum([0, *(len(regions) for _, regions in images)])
-    usable = [np.where(t.crowd | t.difficult, -1, t.labels) for t, _ in images]
+    usable = [np.where(t.ordinary, t.labels, -1) for t, _ in images]
     objects = np.concatenate(
         [start + np.arange(len(u)) for start, u in zip(starts, usable, strict=False)]
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from kdet.pipelines.files import unused_path
 from kdet.pipelines.predict import Prediction, new_file
+from kdet.pipelines.results import result_rows
 from kdet.pipelines.sources import OUTPUT_MARK
 from kdet.pipelines.video import read_frames, video_writer
 
@@ -61,10 +62,8 @@ def saving_coco(predictions: Stream, folder: Path, _: Sequence[str]) -> Iterator
         file.write("[")
         separator = ""
         for found in predictions:
-            columns = (found.boxes.tolist(), found.labels.tolist(), found.scores.tolist())
-            for (x1, y1, x2, y2), label, score in zip(*columns, strict=True):
-                item = {"image_id": found.stem, "category_id": label, "score": score}
-                file.write(separator + json.dumps(item | {"bbox": [x1, y1, x2 - x1, y2 - y1]}))
+            for row in result_rows(found.stem, found.detections):
+                file.write(separator + json.dumps(row))
                 separator = ",\n"
             yield found
         file.write("]\n")

@@ -42,6 +42,10 @@ class Prediction:
     def stem(self) -> str:
         return self.name if self.frame is None else f"{self.name}_{self.frame:06}"
 
+    @property
+    def detections(self) -> Detections:
+        return Detections(self.boxes, self.scores, self.labels)
+
     def to_json(self) -> dict[str, Any]:
         rows = zip(self.boxes.tolist(), self.class_names, self.scores.tolist(), strict=True)
         return {
@@ -58,8 +62,7 @@ class Prediction:
         if pixels is None and self.frame is not None and isinstance(self.image, Path):
             pixels = next(read_frames(self.image, self.frame))
         picture = Image.fromarray(np.asarray(pixels_of(self.image if pixels is None else pixels)))
-        detections = Detections(self.boxes, self.scores, self.labels)
-        return draw_detections(picture, detections, self.class_names)
+        return draw_detections(picture, self.detections, self.class_names)
 
     def save_picture(self, folder: Path) -> Path:
         """Draw into `folder` under the image's own name, numbered if that is taken."""

@@ -32,7 +32,7 @@ def collected(
 
 def recall(records: Sequence[Record], proposals: Sequence[np.ndarray]) -> float:
     best = [
-        overlaps(truth.boxes[~(truth.crowd | truth.difficult)], boxes)[1].max(axis=1, initial=0)
+        overlaps(truth.boxes[truth.ordinary], boxes)[1].max(axis=1, initial=0)
         for truth, boxes in zip((record.truth for record in records), proposals, strict=True)
     ]
     found = np.concatenate(best) >= 0.5

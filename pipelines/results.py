@@ -58,21 +58,29 @@ def announce(dataset: Dataset, split: str, records: Sequence[Record]) -> dict[st
     return {"left_out": paths} if paths else {}
 
 
+def result_rows(image_id: int | str, found: Detections) -> list[dict[str, Any]]:
+    """COCO results whose "category_id" is the model's label."""
+    return [
+        {
+            "image_id": image_id,
+            "category_id": label,
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "score": score,
+        }
+        for (x1, y1, x2, y2), score, label in zip(*(c.tolist() for c in found), strict=True)
+    ]
+
+
 def write_results(
     path: Path, records: Sequence[Record], detections: Sequence[Detections], labels: Sequence[int]
 ) -> None:
     """`labels` holds the dataset's label for each of the model's. Other classes have no id."""
     ids = {label: key for key, label in reversed([*records[0].category_ids.items()])}
     items = [
-        {
-            "image_id": record.image_id,
-            "category_id": ids[labels[label]],
-            "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "score": score,
-        }
+        {**row, "category_id": ids[labels[row["category_id"]]]}
         for record, found in zip(records, detections, strict=True)
-        for (x1, y1, x2, y2), score, label in zip(*(c.tolist() for c in found), strict=True)
-        if labels[label] in ids
+        for row in result_rows(record.image_id, found)
+        if labels[row["category_id"]] in ids
     ]
     with replacing(path) as partial:
         partial.write_text(json.dumps(items))

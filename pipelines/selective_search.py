@@ -47,10 +47,9 @@ def search(model: Model, sources: Sequence[Path | np.ndarray]) -> Iterator[np.nd
 
 def proposals_of(model: Model, source: Path | np.ndarray) -> np.ndarray:
     """Only files are cached, so that a video's frames do not fill the disk."""
-    side, most = model.search_size, model.max_proposals
-    return (_cached(source, side) if isinstance(source, Path) else _selective_search(source, side))[
-        :most
-    ]
+    side = model.search_size
+    boxes = _cached(source, side) if isinstance(source, Path) else _selective_search(source, side)
+    return boxes[: model.max_proposals]
 
 
 def _cached(source: Path, side: int) -> np.ndarray:

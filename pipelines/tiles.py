@@ -77,7 +77,7 @@ def tile_records(records: Sequence[Record], tile: Size) -> list[Record]:
 
 
 def _have_objects(record: Record, origins: np.ndarray, tile: Size) -> np.ndarray:
-    boxes = record.truth.boxes[~(record.truth.crowd | record.truth.difficult)]
+    boxes = record.truth.boxes[record.truth.ordinary]
     shared, _ = overlaps(np.hstack([origins[:, ::-1], (origins + tile)[:, ::-1]]), boxes)
     return (shared >= MIN_VISIBLE * box_areas(boxes)).any(axis=1) | (record.image_label >= 0)
 

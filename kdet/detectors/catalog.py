@@ -52,6 +52,15 @@ _V2 = Preset(
     YoloV2, "passthrough, five anchors", "darknet19", 416, 5e-4, designs.v2, multi_scale=True
 )
 _V1 = Preset(YoloV1, "7x7 grid, two dense layers", "extraction", 448, 5e-5, designs.v1)
+_FAST = Preset(
+    FastRCNN,
+    "RoI max pooling, 4,096 wide",
+    "vgg16",
+    800,
+    5e-5,
+    box_loss="smooth_l1",
+    validation_steps=110,
+)
 _LIGHT_HEAD = {"width": 128, "head_width": 256, "dropout": 0.0, "regions_per_image": 64}
 _LIGHT_RPN = {"training_proposals": 256, "max_proposals": 128}
 _LIGHT_SEARCH = {"search_size": 320, "max_proposals": 600}
@@ -147,29 +156,13 @@ MODELS: dict[str, dict[str, Preset]] = {
         | {"level": "C4", "crop_size": 64, "regions_per_image": 16},
     ),
     "fast-rcnn": _presets(
-        Preset(
-            FastRCNN,
-            "RoI max pooling, 4,096 wide",
-            "vgg16",
-            800,
-            5e-5,
-            box_loss="smooth_l1",
-            validation_steps=110,
-        ),
+        _FAST,
         "the same, 256 wide",
         image_size=480,
         options=_LIGHT_HEAD | _LIGHT_SEARCH | {"max_proposals": 1200},
     ),
     "faster-rcnn": _presets(
-        Preset(
-            FasterRCNN,
-            "RPN with nine anchors",
-            "vgg16",
-            800,
-            5e-5,
-            box_loss="smooth_l1",
-            validation_steps=110,
-        ),
+        replace(_FAST, detector=FasterRCNN, summary="RPN with nine anchors"),
         "the same, 256 wide",
         image_size=480,
         options=_LIGHT_HEAD

@@ -114,7 +114,7 @@ def analyse(truths: Sequence[Truth], detections: Sequence[Detections], classes: 
         for side in (truths, detections)
     )
     targets = np.where(targets < 0, -1, targets + np.searchsorted(owners, images))
-    wanted = ~(truth.crowd | truth.difficult)
+    wanted = truth.ordinary
     objects = np.bincount(truth.labels[wanted], minlength=classes)
 
     ranked = np.argsort(-scores, kind="stable")
@@ -145,7 +145,7 @@ def judge(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
     targets = np.full(len(found.scores), -1)
     if not len(truth.labels):
         return outcomes, targets
-    wanted, free = ~(truth.crowd | truth.difficult), np.ones(len(truth.labels), bool)
+    wanted, free = truth.ordinary, np.ones(len(truth.labels), bool)
     ranked = np.argsort(-found.scores, kind="stable")
     for start in range(0, len(ranked), _BLOCK):
         block = found.select(rows := ranked[start : start + _BLOCK])

@@ -12,6 +12,11 @@ class Truth(NamedTuple):
     difficult: np.ndarray  # [n] bool: one object that need not be found
     areas: np.ndarray  # [n] what COCO's size ranges go by: the mask's area if known, else the box's
 
+    @property
+    def ordinary(self) -> np.ndarray:
+        """[n] bool: the objects that must be found."""
+        return ~(self.crowd | self.difficult)
+
     def select(self, rows: np.ndarray) -> "Truth":
         return Truth(*(field[rows] for field in self))
 

@@ -21,7 +21,7 @@ def voc_metrics(
     hit, counted = (np.concatenate(column) for column in zip(*outcomes, strict=True))
     scores = np.concatenate([found.scores for found in detections])
     labels = np.concatenate([found.labels for found in detections])
-    wanted = np.concatenate([truth.labels[~(truth.crowd | truth.difficult)] for truth in truths])
+    wanted = np.concatenate([truth.labels[truth.ordinary] for truth in truths])
     ranked = np.argsort(-scores, kind="stable")
     ranked = ranked[counted[ranked]]
     hit, labels = hit[ranked], labels[ranked]

@@ -174,3 +174,30 @@ def move(root, pattern, target):
     for path in paths:
         split = "train" if "train" in str(path.relative_to(root)) else "val"
         os.renames(path, root / target.format(split=split, name=path.name))
+
+
+def write_blocks(root, counts, least_corner=0, greatest_side=75, mottled=False):
+    """A red or green block on each picture, as YOLO. Pictures differ in size and shape."""
+    rng = np.random.default_rng(0)
+    content = {split: {} for split in counts}
+    for split, count in counts.items():
+        for n in range(count):
+            corner = rng.integers(least_corner, 45, 2)
+            box = [*corner.tolist(), *(corner + rng.integers(45, greatest_side, 2)).tolist()]
+            content[split][f"{split}{n:02}"] = (*rng.integers(120, 170, 2).tolist(), [(n % 2, box)])
+    write_yolo(root, content)
+    for split, images in content.items():
+        for stem, (height, width, [(label, box)]) in images.items():
+            ground = rng.integers(0, 90, (8, 8, 3), "uint8") * np.uint8(mottled)
+            picture = Image.fromarray(ground).resize((width, height))
+            picture.paste(("red", "lime")[label], box)
+            picture.save(root / f"images/{split}/{stem}.jpg")
+    return root
+
+
+def edit_coco(root, change, **dumping):
+    def edited(text):
+        change(document := json.loads(text))
+        return json.dumps(document, **dumping)
+
+    rewrite(root, "*.json", edited)

@@ -19,7 +19,7 @@ import kdet
 from kdet.cli import main
 from kdet.pipelines.run_folder import KeepBestAndLast, StopOnDivergence
 from tests.pipelines.commands import refusal, run
-from tests.pipelines.datasets import scenes, write, write_coco, write_yolo
+from tests.pipelines.datasets import scenes, write, write_blocks, write_coco, write_yolo
 from tests.support import ROOT, iou, python, require_imagenet
 
 pytestmark = pytest.mark.xdist_group("commands")  # they share one training run
@@ -29,21 +29,7 @@ TINY = ["--model", "retinanet", "--preset", "small", "--weights", "none", "--ima
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """A red or green block on each picture. Pictures differ in size and shape."""
-    rng = np.random.default_rng(0)
-    content = {"train": {}, "val": {}}
-    for split, count in (("train", 64), ("val", 11)):
-        for n in range(count):
-            corner = rng.integers(0, 45, 2)
-            box = [*corner.tolist(), *(corner + rng.integers(45, 75, 2)).tolist()]
-            content[split][f"{split}{n:02}"] = (*rng.integers(120, 170, 2).tolist(), [(n % 2, box)])
-    root = write_yolo(tmp_path_factory.mktemp("data"), content)
-    for split, images in content.items():
-        for stem, (height, width, [(label, box)]) in images.items():
-            picture = Image.new("RGB", (width, height))
-            picture.paste(("red", "lime")[label], box)
-            picture.save(root / f"images/{split}/{stem}.jpg")
-    return root
+    return write_blocks(tmp_path_factory.mktemp("data"), {"train": 64, "val": 11})
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
 from sklearn.svm import LinearSVC
 
 import kdet
@@ -18,7 +17,7 @@ from kdet.evaluation.types import Truth, overlaps
 from kdet.pipelines import linear_heads, selective_search
 from kdet.pipelines.fitting import Fitting
 from tests.pipelines.commands import refusal, run
-from tests.pipelines.datasets import write_yolo
+from tests.pipelines.datasets import write_blocks
 from tests.support import random_boxes, tiny_backbone
 
 pytestmark = pytest.mark.xdist_group("rcnn training")
@@ -26,23 +25,9 @@ pytestmark = pytest.mark.xdist_group("rcnn training")
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """A red or green block on each picture. Pictures differ in size and shape."""
-    rng = np.random.default_rng(0)
-    content = {"train": {}, "val": {}}
-    for split, count in (("train", 32), ("val", 9)):
-        for n in range(count):
-            corner = rng.integers(5, 45, 2)
-            box = [*corner.tolist(), *(corner + rng.integers(45, 70, 2)).tolist()]
-            content[split][f"{split}{n:02}"] = (*rng.integers(120, 170, 2).tolist(), [(n % 2, box)])
-    root = write_yolo(tmp_path_factory.mktemp("data"), content)
-    for split, images in content.items():
-        for stem, (height, width, [(label, box)]) in images.items():
-            picture = Image.fromarray(rng.integers(0, 90, (8, 8, 3), "uint8")).resize(
-                (width, height)
-            )
-            picture.paste(("red", "lime")[label], box)
-            picture.save(root / f"images/{split}/{stem}.jpg")
-    return root
+    return write_blocks(
+        tmp_path_factory.mktemp("data"), {"train": 32, "val": 9}, 5, 70, mottled=True
+    )
 
 
 def tiny(name, **options):
