@@ -38,7 +38,8 @@ from kdet.cli.options import image_size
     "--max-detections", type=int, help="In one image or tile. [default: 100, more for fuller data]"
 )
 @click.option("--epochs", type=int, help="[default: 30, more for a small dataset]")
-@click.option("--batch-size", type=int, help="[default: 8]")
+@click.option("--batch-size", type=int, help="Images in one update. [default: 8 for each device]")
+@click.option("--accumulate", type=int, metavar="N", help="Take each batch in N passes, to fit.")
 @click.option("--seed", type=int, help="[default: 0]")
 @click.option("--freeze", type=int, metavar="0-5", help="Backbone stages that are not trained.")
 @click.option(
@@ -48,6 +49,7 @@ from kdet.cli.options import image_size
 @click.option("--image-labels", metavar="DIR", help="For yolo9000: a folder of images per class.")
 @click.option("--config", metavar="YAML", help="These and further settings. Options win over it.")
 @click.option("--out", metavar="DIR", help="A new or empty folder. [default: runs/MODEL]")
+@click.option("--resume", is_flag=True, help="Go on with the run in --out, or the latest in runs/.")
 def train(**options: Any) -> None:
     """Train a detector, and keep its best and last model."""
     start_tensorflow()

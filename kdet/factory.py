@@ -16,6 +16,7 @@ from kdet.detectors.ssd import SSD
 from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
 from kdet.reading import StrPath
+from kdet.remote import is_remote, local_file
 from kdet.weights.backbones import YoloBackbone, build_backbone, weights_file
 from kdet.weights.timm import load_vgg_dense
 from kdet.weights.torchvision import published_detector
@@ -133,13 +134,18 @@ def open_weights(weights: StrPath | keras.Model | None, model: str) -> StrPath |
             detector.save(place)
         return detector
     is_file = not isinstance(weights, keras.Model | None) and str(weights).endswith(".keras")
-    return _load_keras(Path(str(weights))) if is_file else weights
+    if not is_file:
+        return weights
+    return _load_keras(local_file(str(weights)) if is_remote(weights) else Path(str(weights)))
 
 
 def load_model(model: Detector | StrPath) -> Detector:
     """Open a `.keras` file, or a run folder's best model, uncompiled. A detector passes through."""
     if isinstance(model, Detector):
         return model
+    if is_remote(url := model):
+        url = str(url)
+        model = local_file(url if url.endswith(".keras") else url.rstrip("/") + "/best.keras")
     path = Path(model)
     if path.is_dir():
         path /= "best.keras"

@@ -6,10 +6,13 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import keras
+import numpy as np
 import pydantic
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from kdet.cache import replacing
 from kdet.detectors.catalog import find_preset
 from kdet.detectors.regions.faster_rcnn import FasterRCNN
 from kdet.errors import InputError
@@ -23,6 +26,15 @@ FORMAT_VERSION = 1  # of the run folder
 
 DEMO_SETTINGS = {"preset": "small", "image_size": 192, "epochs": 14}
 MIN_EPOCHS, MAX_EPOCHS, TARGET_STEPS = 30, 150, 1000
+
+IMAGES_PER_DEVICE = 8
+PATHS = ("data", "val_data", "weights", "tree", "tree_map", "image_labels")
+SIZES = ("image_size", "tile")  # a side is the same as a square
+# What may change when a run is resumed. The data may move, as long as its content stays.
+ADJUSTABLE = (
+    *("data", "val_data", "image_labels", "accumulate", "checkpoint_minutes"),
+    *("learning_rate", "clip_norm", "patience", "validate_every"),
+)
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -55,7 +67,8 @@ class TrainConfig(pydantic.BaseModel):
 
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
-    batch_size: PositiveInt = 8
+    batch_size: PositiveInt | None = None
+    accumulate: PositiveInt = 1
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: PositiveFloat | None = None
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
@@ -67,6 +80,7 @@ class TrainConfig(pydantic.BaseModel):
     average_weights: bool = True
     validate_every: PositiveInt | None = None
     patience: NonNegativeInt = 20
+    checkpoint_minutes: NonNegativeFloat = 10.0
 
     flip: Fraction = 0.5
     scale: tuple[PositiveFloat, PositiveFloat] | None = None
@@ -77,30 +91,7 @@ class TrainConfig(pydantic.BaseModel):
 
     @classmethod
     def load(cls, file: StrPath | None, arguments: dict[str, Any]) -> "TrainConfig":
-        """An argument of `None` is not set, except that `weights=None` means random weights."""
-        settings = read_yaml(Path(file)) if file is not None else {}
-        given = {key: value for key, value in arguments.items() if value is not None}
-        for name in given.keys() & settings.keys() & {"model", "preset"}:
-            if "format_version" in settings and given[name] != settings[name]:
-                raise InputError(
-                    f"{file}: a run's settings were chosen for its {name}, so keep that"
-                )
-        if "epochs" in given:
-            settings.pop("steps", None)
-        if "data" in given and "format_version" in settings:  # that run's goes with its own data
-            settings.pop("val_data", None)
-        if "format_version" in settings and given.get("tile", settings.get("tile")) != settings.get(
-            "tile"
-        ):
-            settings.pop("image_size", None)  # it was chosen for the old tile
-        settings |= given
-        if (settings | arguments).get("weights", "") is None:
-            settings["weights"] = "none"
-        settings = {
-            key: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for key, value in settings.items()
-            if value is not None
-        }
+        settings = given_settings(file, arguments)
         if "model" not in settings and str(settings.get("weights")).endswith(".keras"):
             settings["model"] = load_model(settings["weights"]).name
         if "model" not in settings:
@@ -109,12 +100,18 @@ class TrainConfig(pydantic.BaseModel):
             settings.setdefault("image_size", settings["tile"])
         if "data" not in settings:
             settings = DEMO_SETTINGS | settings
+        return cls._checked(settings, file, arguments)
+
+    @classmethod
+    def _checked(
+        cls, settings: dict[str, Any], file: StrPath | None, arguments: dict[str, Any]
+    ) -> "TrainConfig":
         try:
             config = cls.model_validate(settings)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
-            key = problem["loc"][0]
-            where = f"{file}: " if file is not None and key not in given else ""
+            key = str(problem["loc"][0])
+            where = f"{file}: " if file is not None and arguments.get(key) is None else ""
             cause = "unknown setting" if problem["type"] == "extra_forbidden" else problem["msg"]
             raise InputError(f"{where}{key}: {cause}") from error
         detector = find_preset(config.model, config.preset).detector
@@ -130,12 +127,44 @@ class TrainConfig(pydantic.BaseModel):
             raise InputError("`drop_steps` and `schedule: steps` must be set together")
         return config
 
+    def resumed(self, file: StrPath | None, arguments: dict[str, Any], run: str) -> "TrainConfig":
+        """A run's saved settings, with the changes that are asked for, if they are allowed."""
+        given = given_settings(file, arguments)
+        if "steps" in given:
+            given.pop("epochs", None)
+        fixed = [key for key in given if key not in ADJUSTABLE]
+        old = self.model_dump()
+        if (model := given.get("model", self.model)) != self.model:
+            raise InputError(f"{run}: cannot resume a {self.model} run as {model}")
+        new = self._checked(old | given, file, arguments).model_dump()
+        for key in fixed:
+            same = np.all(np.equal(old[key], new[key])) if key in SIZES else old[key] == new[key]
+            if not same and not (key in PATHS and old[key] == os.path.abspath(new[key])):
+                raise InputError(
+                    f"{run}: cannot resume with {key} {new[key]}, since the run has {old[key]}"
+                )
+        return TrainConfig(**new | {key: old[key] for key in fixed})
+
+    def for_devices(self, devices: int) -> "TrainConfig":
+        """A copy with a batch size, which is checked against how it will be split."""
+        parts = devices * self.accumulate
+        size = self.batch_size or devices * IMAGES_PER_DEVICE
+        if size % parts:
+            raise InputError(
+                f"a batch of {size} cannot be split evenly in {parts}: "
+                f"{devices} device{'s' * (devices > 1)}, --accumulate {self.accumulate}"
+            )
+        if parts > 1 and keras.backend.backend() != "tensorflow":
+            raise InputError("--accumulate and strategies need KERAS_BACKEND=tensorflow")
+        return self.model_copy(update={"batch_size": size})
+
     def completed(self, per_epoch: int, base_rate: float, **choices: Any) -> "TrainConfig":
         """A copy with the schedule chosen for `per_epoch` steps, and `choices` where it is open.
 
         `base_rate` is AdamW's learning rate at batch 8.
         """
         preset = find_preset(self.model, self.preset)
+        batch_size = self.batch_size or IMAGES_PER_DEVICE
         if self.steps:
             epochs = math.ceil(self.steps / per_epoch)
         else:
@@ -146,9 +175,9 @@ class TrainConfig(pydantic.BaseModel):
                 "The schedule changes at step %d, past this run's %d", last, epochs * per_epoch
             )
         if self.optimizer == "sgd":
-            rate, decay = 0.01 * self.batch_size / 16, 1e-4
+            rate, decay = 0.01 * batch_size / 16, 1e-4
         else:
-            rate, decay = base_rate * math.sqrt(self.batch_size / 8), 0.05
+            rate, decay = base_rate * math.sqrt(batch_size / 8), 0.05
         choices |= {
             "mosaic": preset.mosaic,
             "learning_rate": rate,
@@ -162,7 +191,7 @@ class TrainConfig(pydantic.BaseModel):
     def save(self, path: Path) -> None:
         settings = self.model_dump(mode="json")
         # Paths become absolute, to work from anywhere.
-        for key in ("data", "val_data", "weights", "tree", "tree_map", "image_labels"):
+        for key in PATHS:
             if settings[key] not in (None, "imagenet", "coco", "none") and os.path.exists(
                 settings[key]
             ):
@@ -170,4 +199,31 @@ class TrainConfig(pydantic.BaseModel):
         text = yaml.safe_dump(
             settings, sort_keys=False, default_flow_style=None, allow_unicode=True
         )
-        path.write_text(text, encoding="utf-8")
+        with replacing(path) as place:
+            place.write_text(text, encoding="utf-8")
+
+
+def given_settings(file: StrPath | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    """An argument of `None` is not set, except that `weights=None` means random weights."""
+    settings = read_yaml(Path(file)) if file is not None else {}
+    given = {key: value for key, value in arguments.items() if value is not None}
+    if "format_version" in settings:  # they are a run's
+        for name in given.keys() & settings.keys() & {"model", "preset"}:
+            if given[name] != settings[name]:
+                raise InputError(
+                    f"{file}: a run's settings were chosen for its {name}, so keep that"
+                )
+        if "data" in given:
+            settings.pop("val_data", None)
+        if given.get("tile", settings.get("tile")) != settings.get("tile"):
+            settings.pop("image_size", None)  # it was chosen for the old tile
+    if "epochs" in given:
+        settings.pop("steps", None)
+    settings |= given
+    if (settings | arguments).get("weights", "") is None:
+        settings["weights"] = "none"
+    return {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in settings.items()
+        if value is not None
+    }

@@ -1,53 +1,208 @@
-"""One call of `fit` in a training run, with its optimizer, progress and files."""
+"""The training loop of a run. Unlike `fit`, it works across machines and from mid-epoch."""
 
 import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from kdet.detectors.base import Detector
-from kdet.evaluation.callback import MeanAveragePrecision
+from kdet.detectors.multi_scale import SizeSwitch
+from kdet.errors import InputError
+from kdet.evaluation.callback import MeanAveragePrecision, is_due
+from kdet.pipelines.callbacks import Validation, history_writer
+from kdet.pipelines.checkpoint import Position, divergence, restore_checkpoint, save_checkpoint
+from kdet.pipelines.cluster import Cluster
 from kdet.pipelines.config import TrainConfig
+from kdet.pipelines.feed import Feed
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.inputs import batches
+from kdet.pipelines.interrupts import held_signals, leave
 from kdet.pipelines.optimizer import make_optimizer
 from kdet.pipelines.progress import Progress
-from kdet.pipelines.run_folder import KeepBestAndLast, StopOnDivergence
+from kdet.pipelines.run_folder import RunFolder
+from kdet.pipelines.split_step import SplitStep
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Fitting:
+    """What the stages of a run share."""
+
     config: TrainConfig  # completed
     dataset: Dataset
-    folder: Path
+    folder: RunFolder
+    cluster: Cluster
 
-    def fit(self, model: Detector, training: Any, saved_as: Detector | None = None) -> None:
-        """Train, validate and keep the best. The files get the settings of `saved_as`, if given."""
-        assert self.config.validate_every is not None
-        validation = batches(self.dataset, "val", model, self.config.batch_size)
-        measure = MeanAveragePrecision(validation, every=self.config.validate_every)
-        keep = KeepBestAndLast(saved_as or model, self.folder, self.config.patience)
-        self._fit(model, training, "", [measure, Progress(), keep])
+    @property
+    def rows_at_once(self) -> int:
+        """On one device."""
+        assert self.config.batch_size is not None
+        return self.config.batch_size // (self.cluster.replicas * self.config.accumulate)
 
-    def fit_early_stage(self, model: Detector, training: Any, stage: int) -> None:
-        """Train a model that is not yet the run's detector."""
-        self._fit(model, training, f"-stage{stage}", [Progress()])
+    def fit(
+        self, model: Detector, training: Feed, stage: int = 0, saved_as: Detector | None = None
+    ) -> None:
+        """Train from the stage's checkpoint, if it has one, and leave the final weights in `model`.
 
-    def _fit(self, model: Detector, training: Any, suffix: str, callbacks: list[Any]) -> None:
-        config = self.config
-        assert config.epochs is not None
-        model.compile(optimizer=make_optimizer(config, config.epochs * len(training)))
-        precision = model.dtype_policy.name + " with XLA" * model.jit_compile
-        log.info("%d epochs of %d steps, %s", config.epochs, len(training), precision)
-        callbacks = [
-            *[keras.callbacks.SwapEMAWeights(swap_on_epoch=True)] * config.average_weights,
-            StopOnDivergence(),
-            *callbacks,
-            keras.callbacks.CSVLogger(self.folder / f"history{suffix}.csv"),
-            keras.callbacks.TensorBoard(self.folder / "logs" / suffix[1:], write_graph=False),
-        ]
-        model.fit(training, epochs=config.epochs, callbacks=callbacks, verbose=0)
+        Stages from 1 are the early ones of a recipe. Only stage 0 is validated and saved, with
+        the settings of `saved_as` if that is given.
+        """
+        with _naming_lack_of_memory(self.config, model):
+            _Stage(self, model, training, stage).train(saved_as or model)
+
+
+class _Stage:
+    def __init__(self, run: Fitting, model: Detector, training: Feed, number: int) -> None:
+        config = run.config
+        assert config.epochs and config.batch_size and config.validate_every
+        self.run, self.model, self.number = run, model, number
+        self.epochs, self.every = config.epochs, config.validate_every
+        self.steps = math.ceil(len(training) / config.batch_size)
+        self.rows = config.batch_size // run.cluster.workers
+        self.training = training.shard(run.cluster.worker, run.cluster.workers)
+        self.file = run.folder.checkpoint(number)
+        self.saved_at = time.monotonic()
+
+        keras.utils.set_random_seed(config.seed)  # tf.data mixes it into every other seed
+        model.compile(optimizer=make_optimizer(config, self.epochs * self.steps))
+        model.optimizer.build(model.trainable_weights)
+        if self.file.exists():
+            self.position = restore_checkpoint(self.file, model)
+        else:
+            self.position = Position()
+            weights = set(map(id, model.weights))
+            for n, state in enumerate(v for v in model.variables if id(v) not in weights):
+                state.assign([self._seed("generator", n), 0])
+
+    def train(self, saved_as: Detector) -> None:
+        model, position, cluster = self.model, self.position, self.run.cluster
+        if position.finished:
+            return
+        how = model.dtype_policy.name + " with XLA" * model.jit_compile
+        how += f", on {cluster.replicas} devices" * (cluster.replicas > 1)
+        how += f"; resuming after step {position.step}" * (position.step > 0)
+        log.info("%d epochs of %d steps, %s", self.epochs, self.steps, how)
+        step = self._step_function()
+        callbacks = self._callbacks(saved_as)
+        model.stop_training = False
+        callbacks.on_train_begin()
+        try:
+            while not position.finished:
+                epoch = len(position.history)
+                callbacks.on_epoch_begin(epoch)
+                self._epoch(epoch, step, callbacks)
+                logs = self._means(self.steps)
+                callbacks.on_epoch_end(epoch, logs)
+                self.run.folder.publish()
+                position.history.append(logs)
+                position.losses = {}
+                position.finished = cluster.anywhere(
+                    model.stop_training or epoch + 1 == self.epochs
+                )
+        finally:
+            callbacks.on_train_end()
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+        self._save()
+
+    def _epoch(self, epoch: int, step: Callable[..., Any], callbacks: Any) -> None:
+        position, minutes = self.position, self.run.config.checkpoint_minutes
+        done = position.step - epoch * self.steps
+        seed = self._seed("order", epoch)
+        data = self.training.shuffled(self.rows, seed, self.steps, skip=done)
+        # A checkpoint comes before each validation, so the best model is never newer than it.
+        validated = not self.number and is_due(epoch, self.every, self.epochs)
+        with held_signals() as signals:
+            for index, (x, y) in enumerate(data, start=done):
+                self._count(step(x, y))
+                callbacks.on_train_batch_end(index, self._means(index + 1))
+                stopping = self.run.cluster.anywhere(bool(signals))
+                late = time.monotonic() - self.saved_at >= 60 * minutes
+                if stopping or late or (validated and index + 1 == self.steps):
+                    self._save()
+                if stopping:
+                    log.warning("Stopped after step %d; go on with --resume", position.step)
+                    leave(signals)
+
+    def _count(self, losses: dict[str, float]) -> None:
+        position = self.position
+        position.step += 1
+        if not math.isfinite(losses["loss"]):
+            names = [name for name in self.model.loss_names if not math.isfinite(losses[name])]
+            verb = "are" if len(names) > 1 else "is"
+            raise divergence(f"{' and '.join(names) or 'the loss'} {verb}", position.step)
+        for name, value in losses.items():
+            position.losses[name] = position.losses.get(name, 0.0) + value
+
+    def _means(self, steps: int) -> dict[str, float]:
+        return {name: total / steps for name, total in self.position.losses.items()}
+
+    def _step_function(self) -> Callable[..., dict[str, float]]:
+        model, cluster, passes = self.model, self.run.cluster, self.run.config.accumulate
+        step: Callable[..., dict[str, float]]
+        if cluster.replicas * passes > 1:
+            step = SplitStep(model, cluster, passes)
+            sizes = step.copy.train_function
+        else:
+            model.make_train_function()
+            step, sizes = partial(model.train_on_batch, return_dict=True), model.train_function
+        if isinstance(sizes, SizeSwitch):
+            sizes.seek(self._seed("size", 0), self.position.step, passes)
+        return step
+
+    def _callbacks(self, saved_as: Detector) -> keras.callbacks.CallbackList:
+        run, config, history = self.run, self.run.config, self.position.history
+        stage = f"stage{self.number}" * bool(self.number)
+        callbacks: list[keras.callbacks.Callback] = []
+        if run.cluster.is_chief:
+            if not self.number:
+                data = batches(run.dataset, "val", self.model, run.rows_at_once)
+                measure = MeanAveragePrecision(data, every=self.every)
+                callbacks += [
+                    Validation(saved_as, measure, run.folder.path, config.patience, history)
+                ]
+            file = run.folder.path / f"history{'-' * bool(stage)}{stage}.csv"
+            callbacks += [
+                Progress(),
+                keras.callbacks.LambdaCallback(on_epoch_end=history_writer(file, history)),
+                keras.callbacks.TensorBoard(run.folder.path / "logs" / stage, write_graph=False),
+            ]
+        return keras.callbacks.CallbackList(
+            callbacks, model=self.model, epochs=self.epochs, steps=self.steps
+        )
+
+    def _save(self) -> None:
+        if self.run.cluster.is_chief:
+            save_checkpoint(self.file, self.model, self.position)
+            self.run.folder.publish()
+        self.saved_at = time.monotonic()
+
+    def _seed(self, purpose: str, count: int) -> int:
+        entropy = [self.run.config.seed, self.number, count, *purpose.encode()]
+        return int(np.random.default_rng(entropy).integers(1, 2**30))
+
+
+@contextmanager
+def _naming_lack_of_memory(config: TrainConfig, model: Detector) -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.ResourceExhaustedError, RuntimeError) as error:
+        text = str(error)
+        if "No space left on device" in text:  # TensorBoard's writer
+            raise InputError("no space is left on the run folder's disk") from error
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in text:  # JAX's word
+            raise
+        raise InputError(
+            "the device ran out of memory on batches of {} at {}x{} px. Raise --accumulate, which "
+            "keeps the batch size, or lower --batch-size or --image-size".format(
+                config.batch_size, *model.training_sizes()[-1]
+            )
+        ) from error

@@ -17,10 +17,11 @@ from kdet.detectors.regions.rcnn import RCNN
 from kdet.errors import InputError
 from kdet.evaluation.types import Truth, box_areas, overlaps
 from kdet.ops.coding import encode
+from kdet.pipelines.feed import Feed
 from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.formats.records import Record
-from kdet.pipelines.inputs import note_training, record_batches
+from kdet.pipelines.inputs import note_training
 from kdet.pipelines.proposals import searched
 from kdet.pipelines.selective_search import padded
 from kdet.reading import StrPath
@@ -108,7 +109,7 @@ def fit_linear_heads(
 
 def _features(model: RCNN, records: Sequence[Record]) -> Iterator[Features]:
     proposals = padded(searched(model, records, "train"), model.max_proposals)
-    data = record_batches(records, model.image_size, model.resize, 1, None, proposals)
+    data = Feed(records, model.image_size, model.resize, proposals).in_order(1)
     for x, y in tqdm(data.as_numpy_iterator(), "Features", len(records), leave=False, disable=None):
         regions = np.concatenate([y["boxes"], x["proposals"]], axis=1)
         found = model.on_batch("features", {**x, "proposals": regions})

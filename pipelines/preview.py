@@ -14,9 +14,9 @@ from kdet.ops.types import Batch
 from kdet.pipelines.anchors import check_anchors
 from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.draw import draw_boxes
+from kdet.pipelines.feed import Feed
 from kdet.pipelines.files import unused_path
 from kdet.pipelines.formats.dataset import Dataset
-from kdet.pipelines.inputs import record_batches
 from kdet.pipelines.model_setup import detector_for
 from kdet.pipelines.tiles import tile_records
 from kdet.reading import StrPath
@@ -47,7 +47,7 @@ def draw_samples(model: Detector, dataset: Dataset, folder: Path, count: int = 1
     records = dataset.relabelled(dataset.split("train"), model.class_names)
     chosen = random.Random(0).sample(records, min(len(records), max(count, BATCH_SIZE)))
     chosen = tile_records(chosen, model.tile) if model.tile else chosen
-    data = record_batches(chosen, model.image_size, model.resize, BATCH_SIZE, shuffle_seed=0)
+    data = Feed(chosen, model.image_size, model.resize, training=True).shuffled(BATCH_SIZE, seed=0)
     paths: list[Path] = []
     for x, y in data.repeat().as_numpy_iterator():
         batch = model.augmented(Batch.from_xy(x, y))

@@ -13,7 +13,8 @@ class Progress(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self.total = self.params["epochs"] * self.params["steps"]
-        self.done = 0
+        self.started: tuple[float, int] | None = None
+        self.done = self.ended = 0
         self.pace = 0.0
         self.bar = tqdm(
             total=self.total,
@@ -25,13 +26,12 @@ class Progress(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self.epoch = epoch
-        if epoch == 1:  # the first validation includes compilation
+        if self.ended == 1:  # the first validation includes compilation
             self.started = time.monotonic(), self.done
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any]) -> None:
-        if not self.done:
-            self.started = time.monotonic(), 1  # and so does the first step
         self.done = self.epoch * self.params["steps"] + batch + 1
+        self.started = self.started or (time.monotonic(), self.done)  # and so does the first step
         since, steps = self.started
         self.pace = (time.monotonic() - since) / max(self.done - steps, 1)
         if not self.bar.disable:
@@ -39,6 +39,7 @@ class Progress(keras.callbacks.Callback):
             self.bar.update(self.done - self.bar.n)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        self.done, self.ended = (epoch + 1) * self.params["steps"], self.ended + 1
         tqdm.write(self._line(logs), file=sys.stderr)
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:

@@ -1,48 +1,167 @@
-"""Claiming a folder for a training run, and keeping its best and last model."""
+"""Claiming the folder of a training run, on a disk or in an object store."""
 
-import logging
-import math
+import os
+import re
 import shutil
+import tempfile
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import keras
+import filelock
 
 from kdet.cache import replacing
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.pipelines.files import unused_path
 from kdet.reading import StrPath
+from kdet.remote import Remote, is_remote
 
-log = logging.getLogger(__name__)
+LOCK = ".lock"
+_CHECKPOINTS = "checkpoint"
+
+
+class RunFolder:
+    """A run works in `path`. If the run is `remote`, that is a copy, which `publish` uploads."""
+
+    def __init__(self, path: Path, remote: Remote | None = None) -> None:
+        self.path, self.remote = path, remote
+        self.location: str | Path = remote.url if remote else path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.json"  # comes last, so it marks a finished run
+        self.checkpoints = path / _CHECKPOINTS
+        self.start = self.checkpoints / "start.keras"
+        self.data_digest = self.checkpoints / "data.txt"
+        self.owner = ""  # in a store, which has no locks, the latest run to claim the folder
+        self.published = self._versions() if remote else {}
+
+    def checkpoint(self, stage: int) -> Path:
+        return self.checkpoints / (f"stage{stage}.npz" if stage else "latest.npz")
+
+    def has_progress(self) -> bool:
+        return any(self.checkpoints.glob("*.npz")) or (self.path / "last.keras").exists()
+
+    def publish(self) -> None:
+        if not (self.remote and self.owner):
+            return
+        if LOCK in self.published and self.remote.read(LOCK).decode() != self.owner:
+            self.owner = ""
+            raise InputError(f"{self.location}: another run has taken over this folder")
+        versions = self._versions()
+        # An upload may be cut short, so a file goes after those that its presence vouches for.
+        last = [self.config, self.data_digest, self.start]
+        last += [*sorted(self.checkpoints.glob("stage*")), self.checkpoint(0), self.metrics]
+        ranks = {path.relative_to(self.path).as_posix(): n for n, path in enumerate(last, 1)}
+        for name in sorted(versions, key=lambda name: ranks.get(name, 0)):
+            if versions[name] != self.published.get(name):
+                self.remote.upload(name, self.path)
+        for name in self.published.keys() - versions.keys():
+            self.remote.remove(name)
+        self.published = versions
+
+    def clear(self, *patterns: str) -> None:
+        for path in (path for pattern in patterns for path in self.path.glob(pattern)):
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+
+    def _versions(self) -> dict[str, int]:
+        files = (path for path in self.path.rglob("*") if path.is_file())
+        return {path.relative_to(self.path).as_posix(): path.stat().st_mtime_ns for path in files}
+
+
+def choose_location(out: StrPath | None, model: str | None, resume: bool) -> str:
+    """`out`, or else a new runs/<model>, runs/<model>-2, ..., or the latest of them to resume."""
+    if out is not None:
+        return os.fspath(out)
+    if resume:
+        name = re.compile(rf"{re.escape(model)}(-\d+)?" if model else ".*")
+        runs = [f for f in Path("runs").glob("*/config.yaml") if name.fullmatch(f.parent.name)]
+        if runs:
+            return str(max(runs, key=lambda file: file.stat().st_mtime_ns).parent)
+    if model is None:
+        raise InputError("there is no run to resume in runs/; give its folder as --out")
+    return str(unused_path(Path("runs", model)))
 
 
 @contextmanager
-def new_run_folder(out: StrPath | None, model: str) -> Iterator[Path]:
-    """`out`, which must be new or empty, or else runs/<model>, runs/<model>-2, ...
+def opened(location: str, names: tuple[str, ...] = ("",)) -> Iterator[RunFolder]:
+    """For reading. Of a remote folder, the files that start with one of `names` are fetched."""
+    if not is_remote(location):
+        yield RunFolder(Path(location))
+        return
+    remote = Remote(location)
+    with tempfile.TemporaryDirectory(prefix="kdet-run-") as copy:
+        remote.download((name for name in remote.listing() if name.startswith(names)), Path(copy))
+        yield RunFolder(Path(copy), remote)
 
-    A run that fails before it has a model clears up, so that the same command can be run again.
+
+@contextmanager
+def claimed(location: str, resume: bool) -> Iterator[RunFolder]:
+    """For this run alone. The folder must be new or empty or, with `resume`, a run's.
+
+    A new run that fails before its first checkpoint clears up, so that the same command can be
+    run again.
     """
-    folder = unused_path(Path("runs", model)) if out is None else Path(out)
-    existed = folder.exists()
-    if existed and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder}: already exists; choose another --out, or delete it")
-    folder.mkdir(parents=True, exist_ok=existed)
-    (folder / "config.yaml").touch(exist_ok=False)  # no second run can take the folder now
+    taken = InputError(
+        f"{location}: already exists; choose another --out, or delete it"
+        + ", or go on with its run by --resume" * (not resume)
+    )
+    if is_remote(location):
+        names = Remote(location).listing().keys() - {LOCK}
+        if names and not (resume and "config.yaml" in names):
+            raise taken
+    with opened(location) as folder, ExitStack() as stack:
+        path = folder.path
+        if not path.exists():
+            path.mkdir(parents=True, exist_ok=True)
+            stack.callback(_remove_if_empty, path)
+        elif not path.is_dir() or (_names(path) and not folder.config.exists()):
+            raise taken
+        stack.enter_context(_locked(folder))
+        if not (new := not _names(path)) and not resume:
+            raise taken
+        folder.clear(".partial-*", ".features-*", f"{_CHECKPOINTS}/.partial-*")  # a killed run's
+        try:
+            yield folder
+        except BaseException:
+            if new and not folder.has_progress():
+                folder.clear(_CHECKPOINTS, "data", "logs", "history*.csv", "config.yaml")
+            raise
+
+
+def _names(path: Path) -> list[str]:
+    return [name for name in os.listdir(path) if name != LOCK and not name.startswith(".partial-")]
+
+
+def _remove_if_empty(path: Path) -> None:
+    with suppress(OSError):
+        path.rmdir()
+
+
+@contextmanager
+def _locked(folder: RunFolder) -> Iterator[None]:
+    file = folder.path / LOCK
+    if folder.remote:
+        folder.owner = uuid.uuid4().hex
+        file.write_text(folder.owner)
+        folder.published.pop(LOCK, None)
+        folder.publish()
+        try:
+            yield
+        finally:
+            file.unlink()
+            folder.publish()
+        return
+    lock = filelock.FileLock(file, blocking=False)  # the system frees it if the process dies
     try:
-        yield folder
-    except BaseException:
-        if not (folder / "last.keras").exists():
-            for name in ("data", "logs"):
-                shutil.rmtree(folder / name, ignore_errors=True)
-            for file in (folder / "config.yaml", *folder.glob("history*.csv")):
-                file.unlink(missing_ok=True)
-            if not existed:
-                with suppress(OSError):
-                    folder.rmdir()
-        raise
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"{folder.location}: another run is using this folder") from None
+    try:
+        yield
+    finally:
+        file.unlink(missing_ok=True)
+        lock.release()
 
 
 def save_as(model: Detector, folder: Path, first: str, *others: str) -> None:
@@ -52,39 +171,3 @@ def save_as(model: Detector, folder: Path, first: str, *others: str) -> None:
     for name in others:
         with replacing(folder / name) as place:
             shutil.copyfile(folder / first, place)
-
-
-class StopOnDivergence(keras.callbacks.Callback):
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
-        if not math.isfinite(logs["loss"]):
-            raise InputError(f"the loss diverged in epoch {epoch + 1}; lower learning_rate")
-
-
-class KeepBestAndLast(keras.callbacks.Callback):
-    """Saves after each validation, and stops after `patience` of them without a better AP.
-
-    The files hold no optimizer state, which would make them four times as large.
-    """
-
-    def __init__(self, model: Detector, folder: Path, patience: int) -> None:
-        super().__init__()
-        self.uncompiled = type(model).from_config(model.get_config())
-        self.folder = folder
-        self.patience = patience
-        self.best = -1.0
-        self.waited = 0
-
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
-        if "val_AP" not in logs:
-            return
-        self.uncompiled.network.set_weights(self.model.network.get_weights())
-        # Until something is detected, later is better and there is no plateau to stop on.
-        if logs["val_AP"] > self.best or self.best == 0:
-            self.best, self.waited = logs["val_AP"], 0
-            save_as(self.uncompiled, self.folder, "last.keras", "best.keras")
-        else:
-            self.waited += 1
-            save_as(self.uncompiled, self.folder, "last.keras")
-        if self.patience and self.waited >= self.patience:
-            log.info("Stopping early: no better AP in %d validations", self.waited)
-            self.model.stop_training = True

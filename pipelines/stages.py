@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from kdet.detectors.base import Detector
 from kdet.evaluation.types import box_areas
 from kdet.factory import load_model
+from kdet.pipelines.feed import Feed
 from kdet.pipelines.fitting import Fitting
 from kdet.pipelines.formats.records import Record
-from kdet.pipelines.inputs import batches, record_batches
+from kdet.pipelines.inputs import batches, feed_for
 from kdet.pipelines.linear_heads import fit_linear_heads
 from kdet.pipelines.proposals import collected
 from kdet.pipelines.run_folder import save_as
@@ -22,34 +22,32 @@ log = logging.getLogger(__name__)
 HEAD = ("head", "class_logits", "box_deltas")
 
 
-def train_rcnn(run: Fitting, model: Detector, training: Any) -> None:
+def train_rcnn(run: Fitting, model: Detector, training: Feed) -> None:
     log.info("Stage 1 of 3: softmax fine-tuning")
     run.fit(model, training)
-    log.info("Stages 2 and 3: SVMs and box regression")
-    best = load_model(run.folder)
-    fit_linear_heads(best, run.dataset, scratch=run.folder)
-    save_as(best, run.folder, "last.keras", "best.keras")
+    with run.cluster.led_by_chief():
+        if run.cluster.is_chief:
+            log.info("Stages 2 and 3: SVMs and box regression")
+            best = load_model(run.folder.path)
+            fit_linear_heads(best, run.dataset, scratch=run.folder.path)
+            save_as(best, run.folder.path, "last.keras", "best.keras")
 
 
-def train_alternating(run: Fitting, model: Detector, training: Any) -> None:
+def train_alternating(run: Fitting, model: Detector, training: Feed) -> None:
     """`model` keeps its starting weights, which the first two steps each begin from."""
-    config = run.config
     batches(run.dataset, "val", model)  # a fault in it should not wait for the last step
     log.info("Step 1 of 4: the RPN")
     first = _copy(model, frozen=HEAD)
-    run.fit_early_stage(first, training, 1)
+    run.fit(first, training, stage=1)
 
     log.info("Step 2 of 4: a separate detector on those proposals")
     second = _copy(model, frozen=("rpn",))
-    proposer = partial(_rpn_proposals, first, config.batch_size)
-    proposed = batches(
-        run.dataset, "train", model, config.batch_size, config.seed, proposer=proposer
-    )
-    run.fit_early_stage(second, proposed, 2)
+    proposer = partial(_rpn_proposals, first, run.rows_at_once)
+    run.fit(second, feed_for(run.dataset, "train", model, proposer=proposer), stage=2)
 
     log.info("Step 3 of 4: a new RPN on that detector's frozen trunk")
     third = _copy(model, frozen=("trunk", *HEAD), weights=second)
-    run.fit_early_stage(third, training, 3)
+    run.fit(third, training, stage=3)
 
     log.info("Step 4 of 4: the head on the new proposals")
     run.fit(_copy(model, frozen=("trunk", "rpn"), weights=third), training, saved_as=model)
@@ -66,7 +64,7 @@ def _copy(model: Detector, frozen: Sequence[str], weights: Detector | None = Non
 def _rpn_proposals(model: Detector, batch_size: int, records: Sequence[Record]) -> list[np.ndarray]:
     def found() -> Iterator[np.ndarray]:
         sizes = (record.size for record in records)
-        for x, y in record_batches(records, model.image_size, model.resize, batch_size, None):
+        for x, y in Feed(records, model.image_size, model.resize).in_order(batch_size):
             for boxes, extent in zip(
                 model.on_batch("proposals", x.numpy()), y["extent"].numpy(), strict=True
             ):

@@ -2,28 +2,29 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
+import tensorflow as tf
 
+from kdet.cache import replacing
 from kdet.detectors.base import Detector
 from kdet.detectors.regions.rcnn import RCNN
 from kdet.factory import load_model
-from kdet.pipelines.config import TrainConfig
-from kdet.pipelines.demo import write_demo_dataset
+from kdet.pipelines.cluster import Cluster
+from kdet.pipelines.config import TrainConfig, given_settings
 from kdet.pipelines.detection import BATCH_SIZE
 from kdet.pipelines.evaluate import measure
+from kdet.pipelines.feed import Feed
 from kdet.pipelines.fitting import Fitting
-from kdet.pipelines.formats import load_dataset
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.images import naming_bad_images
-from kdet.pipelines.inputs import batches
-from kdet.pipelines.model_setup import detector_for
 from kdet.pipelines.predict import stream_predictions
 from kdet.pipelines.report import write_report
-from kdet.pipelines.run_folder import new_run_folder
+from kdet.pipelines.run_folder import RunFolder, choose_location, claimed, opened
+from kdet.pipelines.run_setup import Setup, begin, join
 from kdet.pipelines.stages import train_alternating, train_rcnn
 from kdet.reading import StrPath
 from kdet.weights.timm import REPOSITORIES
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    folder: Path
+    folder: Path | str  # the text of a remote one
     model: Detector  # the best one
     metrics: dict[str, Any]  # of that model, on the validation split
 
@@ -43,42 +44,46 @@ def train(
     data: Dataset | StrPath | None = None,
     out: StrPath | None = None,
     config: StrPath | None = None,
+    resume: bool = False,
+    strategy: tf.distribute.Strategy | None = None,
     **settings: Any,
 ) -> Run:
     """What `kdet train` does. `settings` are those of a config file, and win over `config`.
 
-    Without `data` it trains on the built-in dataset.
+    Without `data` it trains on the built-in dataset. With `resume` it goes on with the run in
+    `out`, if there is one. `strategy` replaces the default one, which has all the GPUs.
     """
+    cluster = Cluster(strategy)
     loaded = data if isinstance(data, Dataset) else None
     paths = {"data": loaded.path, "val_data": loaded.val_path} if loaded else {"data": data}
-    chosen = TrainConfig.load(config, {"model": model, **paths, **settings})
-    with new_run_folder(out, chosen.model) as folder:
-        source = loaded or chosen.data or write_demo_dataset(folder / "data")
-        dataset = load_dataset(source, val_data=chosen.val_data)
-        log.info("%s", dataset)
-        keras.utils.set_random_seed(chosen.seed)
-        detector, choices = detector_for(chosen, dataset)
-        training = batches(
-            dataset, "train", detector, chosen.batch_size, chosen.seed, chosen.image_labels
-        )
-        chosen = chosen.completed(len(training), **choices)
-        chosen.save(folder / "config.yaml")
-        _fit(Fitting(chosen, dataset, folder), detector, training)
+    arguments = {"model": model, **paths, **settings}
+    name = (
+        given_settings(config, arguments).get("model")
+        if resume
+        else TrainConfig.load(config, arguments).model
+    )
+    with cluster.naming_lost_workers(), ExitStack() as stack:
+        with cluster.led_by_chief() as shared:
+            if cluster.is_chief:
+                folder = stack.enter_context(claimed(choose_location(out, name, resume), resume))
+                setup = begin(folder, config, arguments, loaded, cluster)
+                shared["location"] = str(folder.location)
+        if not cluster.is_chief:
+            folder = stack.enter_context(opened(shared["location"]))
+            setup = join(folder, loaded)
+        if setup is not None:
+            _fit(Fitting(setup.config, setup.dataset, folder, cluster), setup.model, setup.feed)
+        cluster.anywhere(False)  # the others are done with the checkpoints
+        with cluster.led_by_chief() as shared:
+            if cluster.is_chief:
+                best = _finish(folder, setup)
+                shared["metrics"] = json.loads(folder.metrics.read_text())
+        if not cluster.is_chief:
+            best = load_model(folder.location)
+        return Run(folder.location, best, shared["metrics"])
 
-    best = load_model(folder)
-    evaluation = measure(best, dataset)
-    (folder / "metrics.json").write_text(json.dumps(evaluation.metrics, indent=2) + "\n")
-    report = write_report(evaluation, folder, chosen.model, run=folder)
-    samples = [record.path for record in dataset.split("val")[:BATCH_SIZE]]
-    for prediction in stream_predictions(best, samples):
-        prediction.save_picture(folder / "samples")
-    if left_out := sum(map(len, dataset.left_out.values())):
-        log.warning("%d missing or damaged images were left out; `kdet check` lists them", left_out)
-    log.info("Saved %s, %s, and pictures in %s", folder / "best.keras", report, folder / "samples")
-    return Run(folder, best, evaluation.metrics)
 
-
-def _fit(run: Fitting, model: Detector, training: Any) -> None:
+def _fit(run: Fitting, model: Detector, training: Feed) -> None:
     config = run.config
     unavailable = config.weights == "imagenet" and config.backbone not in (None, *REPOSITORIES)
     start = "from scratch" if unavailable else f"weights: {config.weights}"
@@ -86,7 +91,7 @@ def _fit(run: Fitting, model: Detector, training: Any) -> None:
         start = f"{config.preset}, {config.backbone}, {start}"
     size = "{}x{} px".format(*model.image_size)
     size += " from tiles of {}x{}".format(*model.tile) if model.tile else ""
-    log.info("%s (%s), %s, into %s", model.name, start, size, run.folder)
+    log.info("%s (%s), %s, into %s", model.name, start, size, run.folder.location)
     paths = [record.path for split in ("train", "val") for record in run.dataset.split(split)]
     with naming_bad_images(paths):
         if isinstance(model, RCNN):
@@ -95,3 +100,28 @@ def _fit(run: Fitting, model: Detector, training: Any) -> None:
             train_alternating(run, model, training)
         else:
             run.fit(model, training)
+
+
+def _finish(folder: RunFolder, setup: Setup | None) -> Detector:
+    """Evaluate the best model, unless the run had finished before, and drop the checkpoints."""
+    best = load_model(folder.path)
+    if setup is None:
+        log.info("%s: this run has finished", folder.location)
+    else:
+        folder.clear("report.html", "samples")  # of a run that was killed just here
+        dataset = setup.dataset
+        evaluation = measure(best, dataset)
+        write_report(evaluation, folder.path, setup.config.model, run=folder.path)
+        samples = [record.path for record in dataset.split("val")[:BATCH_SIZE]]
+        for prediction in stream_predictions(best, samples):
+            prediction.save_picture(folder.path / "samples")
+        with replacing(folder.metrics) as place:
+            place.write_text(json.dumps(evaluation.metrics, indent=2) + "\n")
+        if left_out := sum(map(len, dataset.left_out.values())):
+            log.warning(
+                "%d missing or damaged images were left out; `kdet check` lists them", left_out
+            )
+        log.info("Saved best.keras, report.html and pictures in samples/ in %s", folder.location)
+    folder.clear(folder.checkpoints.name)
+    folder.publish()
+    return best

@@ -77,7 +77,7 @@ def gradient(function, point):
     return tape.gradient(value, point).numpy()
 
 
-def tiny_backbone():
+def tiny_backbone(frozen_norm=False):
     """Five convolutions with random weights, which keep a test quick."""
     import keras
 
@@ -86,7 +86,7 @@ def tiny_backbone():
     images = keras.Input((None, None, 3))
     x, features = keras.layers.Rescaling(1 / 255)(images), {}
     for level, width in enumerate((8, 16, 32, 32, 64), start=1):
-        x = features[f"C{level}"] = keras.layers.ReLU()(ConvNorm(width, 3, 2)(x))
+        x = features[f"C{level}"] = keras.layers.ReLU()(ConvNorm(width, 3, 2, frozen_norm)(x))
     return keras.Model(images, features, name="tiny")
 
 

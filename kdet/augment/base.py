@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from kdet.ops.replicas import uniform_rows
 from kdet.ops.types import Batch, Tensor
 
 
@@ -22,7 +23,7 @@ class Augmentation(keras.layers.Layer):
     def draw(self, batch: Batch, count: int) -> list[Tensor]:
         """`count` vectors [B], uniform in [0, 1)."""
         shape = (count, keras.ops.shape(batch.images)[0])
-        values = keras.random.uniform(shape, dtype="float32", seed=self.generator)
+        values = uniform_rows(shape, self.generator, axis=1)
         return keras.ops.unstack(values, num=count)
 
     def get_config(self) -> dict[str, Any]:

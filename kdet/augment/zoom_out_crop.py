@@ -10,6 +10,7 @@ from kdet.augment.base import Augmentation
 from kdet.augment.geometry import warp
 from kdet.ops.boxes import centre_and_size, corners, pairwise_iou
 from kdet.ops.indexing import gather
+from kdet.ops.replicas import uniform_rows
 from kdet.ops.types import PADDING, Batch, Tensor
 
 TRIES = 50
@@ -39,7 +40,7 @@ class ZoomOutCrop(Augmentation):
         mirror, expand, zoom, across, down, mode = (d[:, None] for d in self.draw(batch, 6))
         canvas = ops.where(expand < 0.5, 1 + zoom * (self.zoom_out - 1), 1.0)
         shape = (4, ops.shape(batch.images)[0], TRIES)
-        draws = keras.random.uniform(shape, dtype="float32", seed=self.generator)
+        draws = uniform_rows(shape, self.generator, axis=1)
         wide, tall, left, top = ops.unstack(draws, num=4)
         # The whole canvas is the last try, and always passes.
         wide, tall, left, top = (

@@ -1,6 +1,7 @@
 """The base class of every detector."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import keras
@@ -16,6 +17,7 @@ from kdet.errors import InputError
 from kdet.ops.boxes import area, clip
 from kdet.ops.indexing import gather
 from kdet.ops.nms import suppress, top_candidates
+from kdet.ops.replicas import Ratio, compiled_in_replica, global_share, replica_count
 from kdet.ops.types import PADDING, Batch, Tensor, images_of
 
 FORMAT_VERSION = 1
@@ -103,8 +105,9 @@ class Detector(keras.Model):
         self._compiled: dict[str, Callable[[Any], Any]] = {}
         self.built = True
 
-    def loss_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
-        """Forward, assign and score: a float32 scalar for each of `loss_names`."""
+    def loss_terms(self, batch: Batch, training: bool) -> Mapping[str, Tensor | Ratio]:
+        """Forward, assign and score. For each of `loss_names`: a float32 mean over the images,
+        or a `Ratio`, whose divisor is then counted over all devices."""
         raise NotImplementedError
 
     def candidates(self, inputs: Any) -> tuple[Tensor, Tensor]:
@@ -150,7 +153,14 @@ class Detector(keras.Model):
         if not self.multi_scale:
             super().make_train_function(force)
         elif force or self.train_function is None:
-            self.train_function: Any = SizeSwitch(self, self.training_sizes())
+            self.train_function: Any = SizeSwitch(self.training_sizes(), self._new_train_function)
+
+    def _new_train_function(self) -> Callable[..., Any]:
+        # JAX caches by function, so each needs a function object of its own.
+        self.train_step: Any = partial(self.train_step)
+        super().make_train_function(force=True)
+        del self.train_step
+        return self.train_function
 
     def shortlist(self, inputs: Any) -> dict[str, Tensor]:
         """The best "boxes", "scores" and "labels" [B, N], clipped and sorted but not suppressed."""
@@ -211,15 +221,20 @@ class Detector(keras.Model):
         if sample_weight is not None:
             raise InputError("detectors do not take sample or class weights")
         self._checked_size(images_of(x).shape[1:3])
-        batch = Batch.from_xy(x, y)
-        if training:
-            batch = self.augmented(batch)
-        with computing_in(self.network, self.dtype_policy.name):
-            terms = self.loss_terms(batch, training)
-        for mean in self.loss_means:
-            mean.update_state(terms[mean.name], sample_weight=ops.shape(batch.images)[0])
-        penalties = (ops.cast(penalty, "float32") for penalty in self.network.losses)
-        return sum(terms.values()) + sum(penalties)
+
+        def forward(x: Any, y: Any) -> tuple[Mapping[str, Tensor | Ratio], Tensor]:
+            batch = Batch.from_xy(x, y)
+            if training:
+                batch = self.augmented(batch)
+            with computing_in(self.network, self.dtype_policy.name):
+                terms = self.loss_terms(batch, training)
+            return terms, sum((ops.cast(cost, "float32") for cost in self.network.losses), 0.0)
+
+        terms, penalty = compiled_in_replica(forward)(x, y)
+        shares = [global_share(terms[name]) for name in self.loss_names]
+        for mean, share in zip(self.loss_means, shares, strict=True):
+            mean.update_state(share * replica_count(), sample_weight=ops.shape(images_of(x))[0])
+        return sum(shares) + global_share(penalty)
 
     def augmented(self, batch: Batch) -> Batch:
         if isinstance(self.train_function, SizeSwitch):

@@ -2,10 +2,8 @@
 
 import random
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-import keras
 from keras import ops
 
 from kdet.ops.types import Batch
@@ -44,21 +42,22 @@ class SizeSwitch:
     of changing shape would make TensorFlow give up static shapes.
     """
 
-    def __init__(self, model: keras.Model, sizes: Sequence[Size]) -> None:
-        self.steps: dict[Size, Callable[..., Any]] = {}
-        for size in sizes:
-            # JAX caches by function, so each size needs a function object of its own.
-            model.train_step = partial(type(model).train_step, model)
-            keras.Model.make_train_function(model, force=True)
-            self.steps[size] = model.train_function
-            del model.train_step
-        self.draws = random.Random(random.getrandbits(32))  # follows `set_random_seed`
-        self.size = max(sizes)  # first, so that a lack of memory shows at once
-        self.calls = 0
+    def __init__(self, sizes: Sequence[Size], new_step: Callable[[], Callable[..., Any]]) -> None:
+        self.steps = {size: new_step() for size in sizes}
+        self.seek(random.getrandbits(32), 0)  # follows `set_random_seed`
+
+    def seek(self, seed: int, batches: int, calls_per_batch: int = 1) -> None:
+        """Go on as after that many `batches`."""
+        self.seed, self.calls = seed, batches * calls_per_batch
+        self.period = BATCHES_PER_SIZE * calls_per_batch
+
+    @property
+    def size(self) -> Size:
+        if turn := self.calls // self.period:
+            return random.Random(f"{self.seed} {turn}").choice(list(self.steps))
+        return max(self.steps)  # first, so that a lack of memory shows at once
 
     def __call__(self, *arguments: Any) -> Any:
         result = self.steps[self.size](*arguments)
         self.calls += 1
-        if self.calls % BATCHES_PER_SIZE == 0:
-            self.size = self.draws.choice(list(self.steps))
         return result

@@ -34,8 +34,11 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         self.metric = find_metric(metric)
         self.every = every
 
+    def is_due(self, epoch: int) -> bool:
+        return is_due(epoch, self.every, self.params["epochs"])
+
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        if logs is None or (epoch % self.every and epoch + 1 < self.params["epochs"]):
+        if logs is None or not self.is_due(epoch):
             return
         pairs: list[tuple[Truth, Detections]] = []
         for x, y in self._batches():
@@ -54,6 +57,10 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         starts = range(0, len(self.data[1]["labels"]), ARRAY_BATCH_SIZE)
         cuts = (itemgetter(slice(start, start + ARRAY_BATCH_SIZE)) for start in starts)
         return (map_structure(cut, self.data) for cut in cuts)
+
+
+def is_due(epoch: int, every: int, epochs: int) -> bool:
+    return epoch % every == 0 or epoch + 1 >= epochs
 
 
 def _unpad(

@@ -14,6 +14,7 @@ from kdet.losses.iou import CIoULoss, DIoULoss, GIoULoss, IoULoss, OverlapLoss
 from kdet.losses.smooth_l1 import SmoothL1Loss
 from kdet.losses.softmax import SoftmaxLoss
 from kdet.ops.coding import UNIT_WEIGHTS, Weights, decode, encode
+from kdet.ops.replicas import Ratio
 from kdet.ops.sampling import hard_negatives
 from kdet.ops.types import ANY_BOX, Tensor, Unmatched
 
@@ -85,18 +86,23 @@ class MultiTaskLoss(keras.losses.Loss):
         deltas: Tensor,
         anchors: Tensor,
         weights: Weights = UNIT_WEIGHTS,
-    ) -> dict[str, Tensor]:
-        """The terms as scalars, from true boxes and from deltas against `anchors`."""
+    ) -> dict[str, Ratio]:
+        """The terms, from true boxes and from deltas against `anchors`."""
         if isinstance(self.box_loss, OverlapLoss):
             compared = truth, decode(deltas, anchors, weights)
         else:
             compared = encode(truth, anchors, weights), deltas
-        return {name: ops.mean(x) for name, x in self.terms(labels, logits, *compared).items()}
+        return self.ratios(labels, logits, *compared)
 
-    def terms(
+    def ratios(self, *parts: Tensor) -> dict[str, Ratio]:
+        """The terms of the whole batch, from the arguments of `image_sums`."""
+        sums, divisor = self.image_sums(*parts)
+        return {name: Ratio(ops.sum(values), divisor) for name, values in sums.items()}
+
+    def image_sums(
         self, labels: Tensor, logits: Tensor, true_boxes: Tensor, boxes: Tensor
-    ) -> dict[str, Tensor]:
-        """The two weighted terms, [B] each, from the parts of `y_true` and `y_pred`."""
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The two weighted terms, [B] each, and what their sums are to be divided by."""
         positive = labels >= 0
         columns = np.arange(logits.shape[-1], dtype="int32") - int(self.has_background)
         one_hot = ops.equal(labels[..., None], columns)
@@ -111,21 +117,22 @@ class MultiTaskLoss(keras.losses.Loss):
         if self.negatives_per_positive:
             counted = positive | hard_negatives(class_rows, labels, self.negatives_per_positive)
         counts = ops.sum(ops.cast(counted if self.per == "row" else positive, logits.dtype), axis=1)
+        scale = 1.0
         if self.per == "image_positive":
-            scale = 1 / ops.maximum(counts, 1.0)
-        else:
-            scale = ops.cast(ops.shape(labels)[0], logits.dtype) / ops.maximum(ops.sum(counts), 1.0)
+            scale, counts = 1 / ops.maximum(counts, 1.0), ops.ones_like(counts)
         class_sum = ops.sum(ops.where(counted, class_rows, 0.0), axis=1)
         box_sum = ops.sum(ops.where(positive, box_rows, 0.0), axis=1)
-        return {
+        sums = {
             "class_loss": self.class_weight * scale * class_sum,
             "box_loss": self.box_weight * scale * box_sum,
         }
+        return sums, ops.sum(counts)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         labels = ops.cast(y_true[..., 4], "int32")
-        terms = self.terms(labels, y_pred[..., 4:], y_true[..., :4], y_pred[..., :4])
-        return terms["class_loss"] + terms["box_loss"]
+        sums, divisor = self.image_sums(labels, y_pred[..., 4:], y_true[..., :4], y_pred[..., :4])
+        images = ops.cast(ops.shape(labels)[0], y_pred.dtype)
+        return (sums["class_loss"] + sums["box_loss"]) * images / ops.maximum(divisor, 1.0)
 
     def get_config(self) -> dict[str, Any]:
         return {

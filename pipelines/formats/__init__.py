@@ -17,6 +17,7 @@ from kdet.pipelines.formats.problems import NO_TEST, NOT_USED, REFUSED, UNLABELL
 from kdet.pipelines.formats.records import UNSPLIT, Annotations, Part
 from kdet.pipelines.scan import scan_images
 from kdet.reading import FileError, StrPath
+from kdet.remote import local_folder
 
 READERS = {"YOLO": yolo, "VOC": voc, "COCO": coco, "CSV": table, "TFRecord": tfrecord}
 
@@ -42,7 +43,8 @@ def inspect_dataset(
     data: StrPath, need_images: bool = True, val_data: StrPath | None = None
 ) -> Dataset:
     """Like `load_dataset`, but mistakes in the files are only listed, in `problems`."""
-    path, problems = Path(data), Problems()
+    path, problems = local_folder(data), Problems()
+    val_data = None if val_data is None else local_folder(val_data)
     with _without_collection():
         format, (names, parts) = _read(path, problems)
         labels = {name: label for label, name in enumerate(names)}

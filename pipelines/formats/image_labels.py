@@ -12,11 +12,12 @@ from kdet.pipelines.formats.records import Entry, Part, Record
 from kdet.pipelines.image_files import find_images
 from kdet.pipelines.scan import scan_images
 from kdet.reading import StrPath
+from kdet.remote import local_folder
 
 
 def labelled_images(root: StrPath) -> dict[Path, str]:
     """Each image under `root`, with the name of its class's folder."""
-    images = find_images(Path(root))
+    images = find_images(root := local_folder(root))
     if not images:
         raise InputError(f"{root}: expected a folder of images for each class")
     for image in images:
@@ -26,7 +27,7 @@ def labelled_images(root: StrPath) -> dict[Path, str]:
 
 
 def image_label_records(root: StrPath, class_names: Sequence[str]) -> list[Record]:
-    images = labelled_images(root)
+    images = labelled_images(root := local_folder(root))
     folders = list(dict.fromkeys(images.values()))
     labels = dict(zip(folders, pair_names(folders, class_names), strict=True))
     for name, label in labels.items():

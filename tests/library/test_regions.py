@@ -8,6 +8,7 @@ from kdet.augment import FlipScaleCrop, Mosaic
 from kdet.detectors.regions.layers import WarpedCrops
 from kdet.networks.alexnet import LocalResponseNorm
 from kdet.networks.imagenet import IMAGENET_MEAN
+from kdet.ops.replicas import global_share
 from kdet.ops.types import Batch
 from tests.support import as_numpy, iou, random_boxes, reference, tiny_backbone
 
@@ -52,6 +53,10 @@ def test_alexnet_has_the_published_layers():
     body = parameters(model.get_backbone()) + parameters(model.network.get_layer("head"))
     assert body + 4097 * 1000 == 60_965_224  # with Caffe's ImageNet classifier
     assert model.network.get_layer("svm").kernel.shape == (4096, 20)
+
+
+def loss_values(model, batch):
+    return {name: float(global_share(x)) for name, x in model.loss_terms(batch, False).items()}
 
 
 def test_local_response_norm_matches_torch():
@@ -120,7 +125,7 @@ def test_the_head_loss_matches_torchvision():
     targets = coder.encode_single(*(torch.tensor(b.reshape(-1, 4)) for b in (truth, regions)))
     logits, deltas = (torch.tensor(raw[key]) for key in ("class_logits", "box_deltas"))
     expected = loss(logits, deltas, [torch.tensor(labels.ravel() + 1).long()], [targets])
-    terms = as_numpy(model.loss_terms(batch, False))
+    terms = loss_values(model, batch)
     assert_allclose([terms["class_loss"], terms["box_loss"]], expected, rtol=1e-5)
 
 
@@ -142,7 +147,7 @@ def test_the_rpn_loss_matches_torchvision_when_every_anchor_is_sampled():
     expected = rpn.compute_loss(
         torch.tensor(odds), torch.tensor(deltas), labels, rpn.box_coder.encode(truth, anchors)
     )
-    terms = as_numpy(model.loss_terms(batch, False))
+    terms = loss_values(model, batch)
     assert_allclose([terms["object_loss"], terms["proposal_loss"]], expected, rtol=1e-5)
 
 

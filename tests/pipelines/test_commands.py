@@ -17,7 +17,7 @@ from PIL import Image
 
 import kdet
 from kdet.cli import main
-from kdet.pipelines.run_folder import KeepBestAndLast, StopOnDivergence
+from kdet.pipelines.callbacks import Validation
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import scenes, write, write_blocks, write_coco, write_yolo
 from tests.support import ROOT, iou, python, require_imagenet
@@ -153,16 +153,20 @@ def test_a_saved_config_starts_a_new_run_beside_the_old(folder, tmp_path, monkey
 
 def test_early_stopping_keeps_the_best_weights(folder, tmp_path):
     model = kdet.load_model(folder)
-    callback = KeepBestAndLast(model, tmp_path, patience=2)
+    scores, history = [0.0, 0.0, 0.0, 0.5, 0.4, 0.5], []
+    measure = kdet.MeanAveragePrecision(None)
+    measure.on_epoch_end = lambda epoch, logs: logs.update(val_AP=scores[epoch])
+    callback = Validation(model, measure, tmp_path, 2, history)
+    model.compile("sgd")
     callback.set_model(model)
+    callback.set_params({"epochs": 9})
     model.stop_training = False
-    for epoch, ap in enumerate([0.0, 0.0, 0.0, 0.5, 0.4, 0.5]):
+    for epoch in range(len(scores)):
         assert not model.stop_training
         model.network.get_layer("p3").bias.assign(np.full(64, epoch))
-        callback.on_epoch_end(epoch, {"loss": 1.0, "val_AP": ap})
+        callback.on_epoch_end(epoch, logs := {})
+        history.append(logs)
     assert model.stop_training
-    with pytest.raises(kdet.InputError, match="diverged"):
-        StopOnDivergence().on_epoch_end(6, {"loss": np.nan, "val_AP": 0.9})
     saved = [kdet.load_model(tmp_path / name) for name in ("best.keras", "last.keras")]
     assert [m.network.get_layer("p3").bias.numpy()[0] for m in saved] == [3, 5]
 
@@ -212,8 +216,9 @@ def test_a_truncated_image_is_named(folder, tmp_path):
 
 def test_bad_images_and_a_separate_validation_set(tmp_path, monkeypatch):
     def fit(run, model, training):  # reads every image, and spares compiling a step
-        print(f"fitted on {len({int(np.sum(i)) for x, _ in training for i in x})}", file=sys.stderr)
-        model.save(run.folder / "best.keras")
+        images = {int(np.sum(x)) for x, _ in training.in_order(1)}
+        print(f"fitted on {len(images)}", file=sys.stderr)
+        model.save(run.folder.path / "best.keras")
 
     monkeypatch.setattr("kdet.pipelines.train._fit", fit)
     content, out = scenes(), tmp_path / "out"

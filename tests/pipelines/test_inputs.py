@@ -57,7 +57,7 @@ def test_validation_gives_every_image_and_box_once(tmp_path):
 
 @pytest.mark.parametrize("cache_bytes", [0, 10**9])
 def test_training_epochs_are_full_shuffled_and_seeded(cache_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr("kdet.pipelines.inputs.CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr("kdet.pipelines.feed.CACHE_BYTES", cache_bytes)
     dataset = kdet.load_dataset(write_yolo(tmp_path, scenes(count=10)))
 
     def epochs():

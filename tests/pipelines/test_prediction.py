@@ -17,7 +17,7 @@ import kdet
 from kdet.cli import main
 from kdet.evaluation.coco import coco_metrics
 from kdet.evaluation.types import Detections, Truth, box_areas
-from kdet.pipelines import inputs
+from kdet.pipelines import feed
 from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.model_setup import detector_for
 from kdet.pipelines.tiles import tile_records, tiles_of
@@ -98,9 +98,9 @@ def block_dataset(root, size, count=3):
     return root
 
 
-@pytest.mark.parametrize("cache", [inputs.CACHE_BYTES, 5 * 64 * 64 * 3])
+@pytest.mark.parametrize("cache", [feed.CACHE_BYTES, 5 * 64 * 64 * 3])
 def test_training_tiles_have_their_boxes_on_their_pixels(cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "CACHE_BYTES", cache)
+    monkeypatch.setattr(feed, "CACHE_BYTES", cache)
     model = WhiteBlocks(tile=64)
     model.class_names = ["cat"]
     batches = kdet.batches(block_dataset(tmp_path, (100, 150)), "train", model, batch_size=2)

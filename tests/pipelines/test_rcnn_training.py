@@ -157,17 +157,17 @@ def test_alternating_training_freezes_and_shares_the_right_layers(data, tmp_path
             for name in ("trunk", "rpn", "head", "class_logits")
         }
 
-    steps, real = [], Fitting._fit
+    steps, real = [], Fitting.fit
 
-    def watched(self, model, training, *rest):
+    def watched(self, model, training, **rest):
         before = parts(model)
-        real(self, model, training, *rest)
-        steps.append((before, parts(model), isinstance(training.element_spec[0], dict)))
+        real(self, model, training, **rest)
+        steps.append((before, parts(model), training.proposals is not None))
 
     def same(a, b):
         return {name for name in a if np.allclose(a[name], b[name], rtol=0, atol=1e-6)}
 
-    monkeypatch.setattr(Fitting, "_fit", watched)
+    monkeypatch.setattr(Fitting, "fit", watched)
     metrics = train("faster-rcnn", data, tmp_path, monkeypatch, "--alternating", "--epochs", 30)
     before, after, given_proposals = zip(*steps, strict=True)
     head = {"head", "class_logits"}

@@ -14,6 +14,7 @@ from kdet.ops.boxes import area, clip
 from kdet.ops.coding import Weights, decode
 from kdet.ops.indexing import gather
 from kdet.ops.matching import match_by_overlap, matched_truth, overlaps
+from kdet.ops.replicas import uniform_rows
 from kdet.ops.sampling import sample, spread_keys
 from kdet.ops.types import ANY_BOX, PADDING, Batch, Tensor, Unmatched
 
@@ -111,7 +112,7 @@ class RegionDetector(MultiTaskDetector):
         """Outside training they are fixed, so that a validation loss can be repeated."""
         if not training:
             return spread_keys(matches)
-        return keras.random.uniform(ops.shape(matches), dtype="float32", seed=self.generator)
+        return uniform_rows(ops.shape(matches), self.generator)
 
     def sampled_regions(
         self, batch: Batch, proposals: Tensor, training: bool

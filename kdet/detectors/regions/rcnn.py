@@ -117,8 +117,7 @@ class RCNN(RegionDetector):
         regions, labels, _ = self.sampled_regions(batch, proposals, training)
         rows = self.network({"images": batch.images, "proposals": regions}, training=training)
         logits = self.by_image(rows["class_logits"], regions)
-        terms = self.objective.terms(labels, logits, regions, regions)
-        return {"class_loss": ops.mean(terms["class_loss"])}
+        return {"class_loss": self.objective.ratios(labels, logits, regions, regions)["class_loss"]}
 
     def candidates(self, inputs: Any) -> tuple[Tensor, Tensor]:
         regions, found = self._outputs(inputs, "scores", "box_deltas")

@@ -8,6 +8,7 @@ from keras import ops
 from kdet.detectors.yolo.anchored import AnchoredYolo, Assigned, box_codes
 from kdet.detectors.yolo.base import total
 from kdet.losses.focal import cross_entropy
+from kdet.ops.replicas import replica_count
 from kdet.ops.types import Batch, Tensor
 
 PRIOR_WEIGHT = 0.01
@@ -46,7 +47,7 @@ class YoloV2(AnchoredYolo):
             drift = ops.sum(ops.square(box_codes(raw) - ops.array([0.5, 0.5, 0.0, 0.0])), axis=-1)
             early = ops.less(self.images_seen, self.prior_images)
             box_loss += PRIOR_WEIGHT * total(drift / 2, assigned.free & early)
-            self.images_seen.assign_add(ops.cast(ops.shape(raw)[0], "float32"))
+            self.images_seen.assign_add(ops.cast(ops.shape(raw)[0] * replica_count(), "float32"))
 
         wanted = assigned.iou if head["rescore"] else 1.0
         missed = total(ops.square(ops.sigmoid(assigned.raw[..., 4]) - wanted), counted)

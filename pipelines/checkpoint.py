@@ -1,0 +1,70 @@
+"""Everything that it takes to go on with one stage of a run."""
+
+import json
+import zipfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from kdet.cache import replacing
+from kdet.detectors.base import Detector
+from kdet.errors import InputError
+from kdet.reading import FileError, reading
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Position:
+    """The data order, the schedule, the image size and the best score all follow from this."""
+
+    step: int = 0  # updates so far
+    losses: dict[str, float] = field(default_factory=dict)  # summed over the epoch so far
+    history: list[dict[str, float]] = field(default_factory=list)  # a row for each ended epoch
+    finished: bool = False  # the weights are then the final ones, and the optimizer is gone
+
+
+def save_checkpoint(path: Path, model: Detector, position: Position) -> None:
+    arrays = {name: variable.numpy() for name, variable in _variables(model, position).items()}
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise divergence("the weights are", position.step)
+    header = json.dumps({"format_version": FORMAT_VERSION, **asdict(position)})
+    with replacing(path) as place:
+        np.savez(place, header=header, **arrays)
+
+
+def restore_checkpoint(path: Path, model: Detector) -> Position:
+    """`model` needs a built optimizer."""
+    with reading(path, "checkpoint", zipfile.BadZipFile, EOFError), np.load(path) as arrays:
+        header = json.loads(arrays["header"].item())
+        if (version := header.pop("format_version")) > FORMAT_VERSION:
+            raise FileError(path, f"has format version {version}; upgrade kdet to open it")
+        position = Position(**header)
+        variables = _variables(model, position)
+        if variables.keys() != set(arrays) - {"header"}:
+            raise FileError(path, "its variables are not those of this model and optimizer")
+        for name, variable in variables.items():
+            variable.assign(arrays[name])
+    return position
+
+
+def divergence(what: str, step: int) -> InputError:
+    return InputError(f"{what} not finite at step {step}; lower learning_rate")
+
+
+def _variables(model: Detector, position: Position) -> dict[str, keras.Variable]:
+    """By place, since Keras numbers the names of layers anew in each process."""
+    groups = {"model": model.variables}  # random state included
+    if not position.finished:
+        optimizer = model.optimizer
+        inner: Any = getattr(optimizer, "inner_optimizer", optimizer)
+        groups["optimizer"] = inner.variables
+        groups["loss_scale"] = optimizer.variables[: -len(inner.variables)]
+    return {
+        f"{group}.{number}": variable
+        for group, variables in groups.items()
+        for number, variable in enumerate(variables)
+    }

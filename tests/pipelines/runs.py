@@ -1,0 +1,60 @@
+"""Short training runs of a tiny model, and what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import yaml
+
+import kdet
+from tests.pipelines.datasets import write_blocks
+from tests.support import tiny_backbone
+
+
+def write_settings(root, images=12, **changes):
+    """A dataset, a backbone and a config file in `root`. Returns the last."""
+    data = write_blocks(root / "data", {"train": images, "val": 7}, mottled=True)
+    keras.utils.set_random_seed(0)
+    tiny_backbone().save(root / "backbone.keras")
+    settings = {
+        "model": "yolov3-tiny",
+        "preset": "small",
+        "data": str(data),
+        "weights": str(root / "backbone.keras"),
+        "image_size": 64,
+        "epochs": 3,
+        "batch_size": 4,
+        "validate_every": 1,
+        **changes,
+    }
+    (file := root / "settings.yaml").write_text(yaml.safe_dump(settings))
+    return file
+
+
+def start(*arguments, **environment):
+    """`kdet train` in a process of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "kdet", "train", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**os.environ, **environment},
+    )
+
+
+def weights(file):
+    return np.concatenate([np.ravel(w) for w in kdet.load_model(file).get_weights()])
+
+
+def saved_step(folder, name="latest.npz"):
+    if not (file := folder / "checkpoint" / name).exists():
+        return 0
+    with np.load(file) as arrays:
+        return json.loads(arrays["header"].item())["step"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
