@@ -1,6 +1,5 @@
 """What the commands that take a dataset share."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -15,8 +14,10 @@ val_data_option = click.option(
 def prepare_to_read(*paths: str | None) -> None:
     """Start TensorFlow quietly if a dataset may need it."""
     from kdet.pipelines.formats import tfrecord
+    from kdet.remote import local_folder
 
-    places = (place for path in paths if path for place in (Path(path), *Path(path).glob("*/")))
+    roots = [local_folder(path) for path in paths if path]
+    places = (place for root in roots for place in (root, *root.glob("*/")))
     if any(map(tfrecord.find, places)):
         start_tensorflow()
 

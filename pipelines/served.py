@@ -92,13 +92,13 @@ def open_model(model: Model | StrPath) -> Model:
     """As `load_model`, and also a version folder, or an export folder for its newest version."""
     if isinstance(model, Model):
         return model
-    path = Path(model)
+    path = Path(model)  # a remote one is no folder here
     if path.is_dir() and not (path / "best.keras").exists():
         if (path / "saved_model.pb").exists() or (path / DESCRIPTION).exists():
             return ServedModel(path)
         if numbered := versions(path):
             return ServedModel(numbered[-1])
-    return load_model(path)
+    return load_model(model)
 
 
 def with_cap(model: StrPath, max_detections: int | None) -> Model | StrPath:

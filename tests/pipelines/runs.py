@@ -10,6 +10,7 @@ import numpy as np
 import yaml
 
 import kdet
+from kdet.pipelines import fitting
 from tests.pipelines.datasets import write_blocks
 from tests.support import tiny_backbone
 
@@ -58,3 +59,16 @@ def saved_step(folder, name="latest.npz"):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def after_steps(monkeypatch, action, *moments):
+    """Call `action(stage)` after each (stage, step) of `moments`, once."""
+    waiting, count = set(moments), fitting._Stage._count
+
+    def counted(stage, losses):
+        count(stage, losses)
+        if (moment := (stage.number, stage.position.step)) in waiting:
+            waiting.remove(moment)
+            action(stage)
+
+    monkeypatch.setattr(fitting._Stage, "_count", counted)

@@ -18,22 +18,9 @@ from kdet.pipelines.checkpoint import Position, save_checkpoint
 from kdet.pipelines.run_folder import claimed
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import write
-from tests.pipelines.runs import contents, saved_step, start, weights, write_settings
+from tests.pipelines.runs import after_steps, contents, saved_step, start, weights, write_settings
 
 pytestmark = pytest.mark.xdist_group("resume")
-
-
-def after_steps(monkeypatch, action, *moments):
-    """Call `action(stage)` after each (stage, step) of `moments`, once."""
-    waiting, count = set(moments), fitting._Stage._count
-
-    def counted(stage, losses):
-        count(stage, losses)
-        if (moment := (stage.number, stage.position.step)) in waiting:
-            waiting.remove(moment)
-            action(stage)
-
-    monkeypatch.setattr(fitting._Stage, "_count", counted)
 
 
 def assert_same_run(folder, other):

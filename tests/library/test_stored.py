@@ -1,0 +1,23 @@
+"""What a release has stored opens in this one."""
+
+import json
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+
+import kdet
+from tests.stored.make import NAMES, inputs
+
+FILES = sorted((Path(__file__).parent.parent / "stored").glob("*/*.keras"))
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_a_stored_model_gives_the_detections_that_it_gave(file):
+    expected = json.loads(file.with_name("detections.json").read_text())[file.stem]
+    model = kdet.load_model(file)
+    assert (model.name, model.class_names) == (file.stem, NAMES)
+    assert expected["count"] > 0
+    for key, values in model.predict_on_batch(inputs(model)).items():
+        assert_allclose(values[0], expected[key], atol=1e-2 if key == "boxes" else 1e-4)
