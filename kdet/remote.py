@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +59,19 @@ class Remote:
             self.files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
             self.files.put_file(str(folder / name), self._path(name))
 
-    def read(self, name: str) -> bytes:
+    def version(self, name: str) -> str:
         with self._naming():
+            return _digest(self.files.info(self._path(name)))
+
+    def read(self, name: str) -> bytes | None:
+        with self._naming(), suppress(FileNotFoundError):
             return self.files.cat_file(self._path(name))
+        return None
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._naming():
+            self.files.makedirs(self.root, exist_ok=True)
+            self.files.pipe_file(self._path(name), content)
 
     def remove(self, name: str) -> None:
         with self._naming():
@@ -95,9 +105,7 @@ def local_file(url: str) -> Path:
     """An up-to-date copy of a remote file."""
     folder, _, name = url.rpartition("/")
     remote = Remote(folder)
-    if (version := remote.listing().get(name)) is None:
-        raise FileError(url, "no such file")
-    return _mirrored(remote, {name: version}, url) / name
+    return _mirrored(remote, {name: remote.version(name)}, url) / name
 
 
 def _mirrored(remote: Remote, versions: dict[str, str], key: str) -> Path:

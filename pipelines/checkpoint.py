@@ -44,10 +44,11 @@ def restore_checkpoint(path: Path, model: Detector) -> Position:
             raise FileError(path, f"has format version {version}; upgrade kdet to open it")
         position = Position(**header)
         variables = _variables(model, position)
-        if variables.keys() != set(arrays) - {"header"}:
+        # Another kind of device may train in another precision, with or without a loss scale.
+        if any(not name.startswith(("loss_scale", "header")) for name in variables.keys() ^ arrays):
             raise FileError(path, "its variables are not those of this model and optimizer")
-        for name, variable in variables.items():
-            variable.assign(arrays[name])
+        for name in variables.keys() & arrays:
+            variables[name].assign(arrays[name])
     return position
 
 

@@ -48,6 +48,9 @@ class Cluster:
         """Whether any worker gave true. Every worker must call this, and waits for the others."""
         return flag if self.workers == 1 else bool(self._summed([int(flag)])[0])
 
+    def wait(self) -> None:
+        self.anywhere(False)
+
     @contextmanager
     def led_by_chief(self) -> Iterator[dict[str, Any]]:
         """A dict for the chief to fill. On leaving, every worker has its content, or its error."""

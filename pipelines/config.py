@@ -92,8 +92,8 @@ class TrainConfig(pydantic.BaseModel):
     @classmethod
     def load(cls, file: StrPath | None, arguments: dict[str, Any]) -> "TrainConfig":
         settings = given_settings(file, arguments)
-        if "model" not in settings and str(settings.get("weights")).endswith(".keras"):
-            settings["model"] = load_model(settings["weights"]).name
+        if name := model_name(settings):
+            settings["model"] = name
         if "model" not in settings:
             raise InputError("no model was named; give --model, one of those in `kdet models`")
         if settings.get("tile"):
@@ -227,3 +227,10 @@ def given_settings(file: StrPath | None, arguments: dict[str, Any]) -> dict[str,
         for key, value in settings.items()
         if value is not None
     }
+
+
+def model_name(settings: dict[str, Any]) -> str | None:
+    """The one that is given, or else that of a detector given as weights."""
+    if "model" not in settings and str(settings.get("weights")).endswith(".keras"):
+        return load_model(settings["weights"]).name
+    return str(settings["model"]) if "model" in settings else None

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kdet.augment.mosaic import PARTS, Mosaic
 from kdet.detectors.base import Detector
 from kdet.detectors.multi_scale import SizeSwitch
 from kdet.errors import InputError
@@ -24,7 +25,7 @@ from kdet.pipelines.config import TrainConfig
 from kdet.pipelines.feed import Feed
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.inputs import batches
-from kdet.pipelines.interrupts import held_signals, leave
+from kdet.pipelines.interrupts import HeldSignals
 from kdet.pipelines.optimizer import make_optimizer
 from kdet.pipelines.progress import Progress
 from kdet.pipelines.run_folder import RunFolder
@@ -56,8 +57,7 @@ class Fitting:
         Stages from 1 are the early ones of a recipe. Only stage 0 is validated and saved, with
         the settings of `saved_as` if that is given.
         """
-        with _naming_lack_of_memory(self.config, model):
-            _Stage(self, model, training, stage).train(saved_as or model)
+        _Stage(self, model, training, stage).train(saved_as or model)
 
 
 class _Stage:
@@ -91,46 +91,47 @@ class _Stage:
         how += f", on {cluster.replicas} devices" * (cluster.replicas > 1)
         how += f"; resuming after step {position.step}" * (position.step > 0)
         log.info("%d epochs of %d steps, %s", self.epochs, self.steps, how)
+        if self.run.rows_at_once < PARTS and any(isinstance(x, Mosaic) for x in model.augmentation):
+            log.warning("Mosaic is off: it needs %d images in each pass of each device", PARTS)
         step = self._step_function()
         callbacks = self._callbacks(saved_as)
         model.stop_training = False
-        callbacks.on_train_begin()
-        try:
-            while not position.finished:
-                epoch = len(position.history)
-                callbacks.on_epoch_begin(epoch)
-                self._epoch(epoch, step, callbacks)
-                logs = self._means(self.steps)
-                callbacks.on_epoch_end(epoch, logs)
-                self.run.folder.publish()
-                position.history.append(logs)
-                position.losses = {}
-                position.finished = cluster.anywhere(
-                    model.stop_training or epoch + 1 == self.epochs
-                )
-        finally:
-            callbacks.on_train_end()
-        model.optimizer.finalize_variable_values(model.trainable_weights)
-        self._save()
+        with HeldSignals() as signals:
+            callbacks.on_train_begin()
+            try:
+                while not position.finished:
+                    self._epoch(step, callbacks, signals)
+            finally:
+                callbacks.on_train_end()
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+            self._save()
 
-    def _epoch(self, epoch: int, step: Callable[..., Any], callbacks: Any) -> None:
-        position, minutes = self.position, self.run.config.checkpoint_minutes
+    def _epoch(self, step: Callable[..., Any], callbacks: Any, signals: HeldSignals) -> None:
+        position, cluster = self.position, self.run.cluster
+        epoch = len(position.history)
         done = position.step - epoch * self.steps
-        seed = self._seed("order", epoch)
-        data = self.training.shuffled(self.rows, seed, self.steps, skip=done)
+        data = self.training.shuffled(self.rows, self._seed("order", epoch), self.steps, skip=done)
         # A checkpoint comes before each validation, so the best model is never newer than it.
         validated = not self.number and is_due(epoch, self.every, self.epochs)
-        with held_signals() as signals:
-            for index, (x, y) in enumerate(data, start=done):
-                self._count(step(x, y))
-                callbacks.on_train_batch_end(index, self._means(index + 1))
-                stopping = self.run.cluster.anywhere(bool(signals))
-                late = time.monotonic() - self.saved_at >= 60 * minutes
-                if stopping or late or (validated and index + 1 == self.steps):
-                    self._save()
-                if stopping:
-                    log.warning("Stopped after step %d; go on with --resume", position.step)
-                    leave(signals)
+        callbacks.on_epoch_begin(epoch)
+        for index, (x, y) in enumerate(data, start=done):
+            self._count(step(x, y))
+            callbacks.on_train_batch_end(index, self._means(index + 1))
+            stopping = cluster.anywhere(bool(signals.received))
+            late = time.monotonic() - self.saved_at >= 60 * self.run.config.checkpoint_minutes
+            if stopping or late or (validated and index + 1 == self.steps):
+                self._save()
+            if stopping:
+                cluster.wait()  # a scheduler may kill the chief once another worker has left
+                log.warning("Stopped after step %d; go on with --resume", position.step)
+                signals.leave()
+        logs = self._means(self.steps)
+        with signals.released() if validated and cluster.is_chief else nullcontext():
+            callbacks.on_epoch_end(epoch, logs)
+        self.run.folder.publish()
+        position.history.append(logs)
+        position.losses = {}
+        position.finished = cluster.anywhere(self.model.stop_training or epoch + 1 == self.epochs)
 
     def _count(self, losses: dict[str, float]) -> None:
         position = self.position
@@ -191,7 +192,7 @@ class _Stage:
 
 
 @contextmanager
-def _naming_lack_of_memory(config: TrainConfig, model: Detector) -> Iterator[None]:
+def naming_lack_of_memory(config: TrainConfig, model: Detector) -> Iterator[None]:
     try:
         yield
     except (tf.errors.ResourceExhaustedError, RuntimeError) as error:

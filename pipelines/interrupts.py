@@ -7,33 +7,44 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 
-@contextmanager
-def held_signals() -> Iterator[list[int]]:
-    """A list that gets the first signal. A second Ctrl-C is not held.
+class HeldSignals:
+    """A context in which signals wait. One that is still waiting at its end takes effect then.
 
-    A signal that comes too late for the caller takes effect on leaving.
+    A second Ctrl-C does not wait.
     """
-    received: list[int] = []
 
-    def hold(number: int, _: object) -> None:
-        if received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        received.append(number)
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.holding = True
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-    before = {number: signal.signal(number, hold) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
+    def __enter__(self) -> "HeldSignals":
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        self.before = {number: signal.signal(number, self._receive) for number in numbers}
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        for number, handler in self.before.items():
             signal.signal(number, handler or signal.SIG_DFL)
-    if received:
-        leave(received)
+        if self.received and not error:
+            self.leave()
 
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """For slow work that a checkpoint already covers."""
+        self.holding = False
+        if self.received:
+            self.leave()
+        yield
+        self.holding = True
 
-def leave(received: list[int]) -> NoReturn:
-    """As the signal would have. Without one, it was another worker that got it."""
-    if signal.SIGINT in received:
-        raise KeyboardInterrupt
-    raise SystemExit(128 + signal.SIGTERM)
+    def leave(self) -> NoReturn:
+        """As the signal would have. Without one, it was another worker that got it."""
+        if signal.SIGINT in self.received:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def _receive(self, number: int, _: object) -> None:
+        self.received.append(number)
+        if not self.holding or self.received.count(signal.SIGINT) > 1:
+            self.leave()

@@ -14,7 +14,7 @@ import filelock
 from kdet.cache import replacing
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
-from kdet.pipelines.files import unused_path
+from kdet.pipelines.files import read_yaml, unused_path
 from kdet.reading import StrPath
 from kdet.remote import Remote, is_remote
 
@@ -29,11 +29,12 @@ class RunFolder:
         self.path, self.remote = path, remote
         self.location: str | Path = remote.url if remote else path
         self.config = path / "config.yaml"
-        self.metrics = path / "metrics.json"  # comes last, so it marks a finished run
+        self.metrics = path / "metrics.json"
         self.checkpoints = path / _CHECKPOINTS
         self.start = self.checkpoints / "start.keras"
         self.data_digest = self.checkpoints / "data.txt"
-        self.owner = ""  # in a store, which has no locks, the latest run to claim the folder
+        self.owner = ""  # a store has no locks, so the latest run to publish there owns the folder
+        self.has_published = False
         self.published = self._versions() if remote else {}
 
     def checkpoint(self, stage: int) -> Path:
@@ -42,21 +43,40 @@ class RunFolder:
     def has_progress(self) -> bool:
         return any(self.checkpoints.glob("*.npz")) or (self.path / "last.keras").exists()
 
+    def has_finished(self) -> bool:
+        return self.metrics.exists() and not self.start.exists()
+
+    def is_a_runs(self) -> bool:
+        """And not, say, a project with a config.yaml of its own."""
+        if not self.config.is_file() or "format_version" not in read_yaml(self.config):
+            return False
+        only_ours = set(_names(self.path)) <= {self.config.name, _CHECKPOINTS, "data"}
+        return only_ours or self.start.exists() or (self.path / "best.keras").exists()
+
+    def finish(self) -> None:
+        self.publish()
+        self.start.unlink(missing_ok=True)
+        self.clear(_CHECKPOINTS)
+        self.publish()
+
     def publish(self) -> None:
         if not (self.remote and self.owner):
             return
-        if LOCK in self.published and self.remote.read(LOCK).decode() != self.owner:
+        if not self.has_published:
+            self.remote.write(LOCK, self.owner.encode())
+        elif self.remote.read(LOCK) != self.owner.encode():
             self.owner = ""
             raise InputError(f"{self.location}: another run has taken over this folder")
-        versions = self._versions()
-        # An upload may be cut short, so a file goes after those that its presence vouches for.
-        last = [self.config, self.data_digest, self.start]
-        last += [*sorted(self.checkpoints.glob("stage*")), self.checkpoint(0), self.metrics]
-        ranks = {path.relative_to(self.path).as_posix(): n for n, path in enumerate(last, 1)}
-        for name in sorted(versions, key=lambda name: ranks.get(name, 0)):
+        self.has_published, versions = True, self._versions()
+        # This may be cut short, so a file comes after those that its presence vouches for.
+        last = [self.start, *sorted(self.checkpoints.glob("stage*")), self.checkpoint(0)]
+        ranks = {path: n for n, path in enumerate([*last, self.metrics], 1)} | {self.config: -1}
+        for name in sorted(versions, key=lambda name: ranks.get(self.path / name, 0)):
             if versions[name] != self.published.get(name):
                 self.remote.upload(name, self.path)
-        for name in self.published.keys() - versions.keys():
+        ranks[self.start] = len(ranks)
+        gone = self.published.keys() - versions.keys()
+        for name in sorted(gone, key=lambda name: -ranks.get(self.path / name, 0)):
             self.remote.remove(name)
         self.published = versions
 
@@ -84,14 +104,15 @@ def choose_location(out: StrPath | None, model: str | None, resume: bool) -> str
 
 
 @contextmanager
-def opened(location: str, names: tuple[str, ...] = ("",)) -> Iterator[RunFolder]:
-    """For reading. Of a remote folder, the files that start with one of `names` are fetched."""
+def opened(location: str) -> Iterator[RunFolder]:
+    """For reading. A remote folder is fetched, except for its logs."""
     if not is_remote(location):
         yield RunFolder(Path(location))
         return
     remote = Remote(location)
     with tempfile.TemporaryDirectory(prefix="kdet-run-") as copy:
-        remote.download((name for name in remote.listing() if name.startswith(names)), Path(copy))
+        names = [name for name in remote.listing() if not name.startswith((LOCK, "logs/"))]
+        remote.download(names, Path(copy))
         yield RunFolder(Path(copy), remote)
 
 
@@ -115,7 +136,7 @@ def claimed(location: str, resume: bool) -> Iterator[RunFolder]:
         if not path.exists():
             path.mkdir(parents=True, exist_ok=True)
             stack.callback(_remove_if_empty, path)
-        elif not path.is_dir() or (_names(path) and not folder.config.exists()):
+        elif not path.is_dir() or (_names(path) and not folder.is_a_runs()):
             raise taken
         stack.enter_context(_locked(folder))
         if not (new := not _names(path)) and not resume:
@@ -143,14 +164,12 @@ def _locked(folder: RunFolder) -> Iterator[None]:
     file = folder.path / LOCK
     if folder.remote:
         folder.owner = uuid.uuid4().hex
-        file.write_text(folder.owner)
-        folder.published.pop(LOCK, None)
-        folder.publish()
         try:
             yield
         finally:
-            file.unlink()
-            folder.publish()
+            if folder.has_published and folder.owner:
+                folder.publish()
+                folder.remote.remove(LOCK)
         return
     lock = filelock.FileLock(file, blocking=False)  # the system frees it if the process dies
     try:

@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import math
-import os
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -44,12 +45,15 @@ def begin(
     if not folder.config.exists():
         config = TrainConfig.load(file, arguments).for_devices(cluster.replicas)
         config.save(folder.config)
+        folder.publish()
         return _new(folder, config, loaded)
     saved = TrainConfig.load(folder.config, {})
     config = saved.resumed(file, arguments, str(folder.location))
-    if folder.metrics.exists():
-        if config.data and saved.data not in (config.data, os.path.abspath(config.data)):
-            raise InputError(f"{folder.location}: this run has finished, on another dataset")
+    if folder.has_finished():
+        if config.data != saved.data:  # its digest is gone, but the model knows its images
+            seen = set(load_model(folder.path).trained_on.split())
+            if not seen.issuperset(map(image_key, _dataset(folder, config, loaded).split("train"))):
+                raise InputError(f"{folder.location}: this run has finished, on another dataset")
         return None
     config = config.for_devices(cluster.replicas)
     if folder.start.exists():
@@ -67,7 +71,7 @@ def begin(
 
 def join(folder: RunFolder, loaded: Dataset | None) -> Setup | None:
     """The other workers' part."""
-    if folder.metrics.exists():
+    if folder.has_finished():
         return None
     if not folder.start.exists():
         raise InputError(f"{folder.location}: every worker must be able to read the run folder")
@@ -75,9 +79,9 @@ def join(folder: RunFolder, loaded: Dataset | None) -> Setup | None:
 
 
 def _new(folder: RunFolder, config: TrainConfig, loaded: Dataset | None) -> Setup:
-    if not (loaded or config.data):
-        folder.clear("data")
-        write_demo_dataset(folder.path / "data")
+    if not (loaded or config.data or (folder.path / "data").exists()):
+        with tempfile.TemporaryDirectory(dir=folder.path, prefix=".partial-") as scratch:
+            write_demo_dataset(Path(scratch, "data")).rename(folder.path / "data")
     dataset = _dataset(folder, config, loaded)
     keras.utils.set_random_seed(config.seed)
     model, choices = detector_for(config, dataset)

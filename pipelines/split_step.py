@@ -1,6 +1,6 @@
 """One update from a batch that is split among devices, among passes, or both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -26,8 +26,9 @@ class SplitStep:
             self.copy.compile(_Collector(model.optimizer), auto_scale_loss=False, jit_compile=False)
         self.sums = [tf.Variable(tf.zeros(weight.shape)) for weight in model.trainable_weights]
         self.pairs = list(zip(model.variables, self.copy.variables, strict=True))
-        for own, mirrored in self.pairs:
-            mirrored.value.assign(own.value)
+        _share(self.pairs)
+        frozen = set(_frozen(model))
+        self.pairs = [pair for pair in self.pairs if id(pair[0]) not in frozen]
         alone = cluster.replicas == 1 and model.jit_compile
 
         def new_pass() -> Callable[..., Any]:
@@ -39,7 +40,7 @@ class SplitStep:
             SizeSwitch(model.training_sizes(), new_pass) if model.multi_scale else new_pass()
         )
         self._apply = tf.function(self._update, jit_compile=model.jit_compile, autograph=False)
-        self._share = tf.function(self._share_weights, autograph=False)
+        self._share = tf.function(lambda: _share(self.pairs), autograph=False)
 
     def __call__(self, x: Any, y: Any) -> dict[str, float]:
         size = len(y["labels"]) // self.passes
@@ -93,9 +94,19 @@ class SplitStep:
         for total in self.sums:
             total.assign(tf.zeros_like(total))
 
-    def _share_weights(self) -> None:
-        for own, mirrored in self.pairs:
-            mirrored.value.assign(own.value)
+
+def _share(pairs: list[tuple[keras.Variable, keras.Variable]]) -> None:
+    for own, mirrored in pairs:
+        mirrored.value.assign(own.value)
+
+
+def _frozen(model: keras.Model) -> Iterator[int]:
+    """The ids of the weights in layers that are not trainable."""
+    for layer in model.layers:
+        if not layer.trainable:
+            yield from map(id, layer.weights)
+        elif isinstance(layer, keras.Model):
+            yield from _frozen(layer)
 
 
 class _Collector(keras.optimizers.Optimizer):

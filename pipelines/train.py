@@ -14,11 +14,11 @@ from kdet.detectors.base import Detector
 from kdet.detectors.regions.rcnn import RCNN
 from kdet.factory import load_model
 from kdet.pipelines.cluster import Cluster
-from kdet.pipelines.config import TrainConfig, given_settings
+from kdet.pipelines.config import TrainConfig, given_settings, model_name
 from kdet.pipelines.detection import BATCH_SIZE
 from kdet.pipelines.evaluate import measure
 from kdet.pipelines.feed import Feed
-from kdet.pipelines.fitting import Fitting
+from kdet.pipelines.fitting import Fitting, naming_lack_of_memory
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.images import naming_bad_images
 from kdet.pipelines.predict import stream_predictions
@@ -57,11 +57,9 @@ def train(
     loaded = data if isinstance(data, Dataset) else None
     paths = {"data": loaded.path, "val_data": loaded.val_path} if loaded else {"data": data}
     arguments = {"model": model, **paths, **settings}
-    name = (
-        given_settings(config, arguments).get("model")
-        if resume
-        else TrainConfig.load(config, arguments).model
-    )
+    name = model_name(given_settings(config, arguments))
+    if not resume:
+        TrainConfig.load(config, arguments)  # a mistake should leave no folder
     with cluster.naming_lost_workers(), ExitStack() as stack:
         with cluster.led_by_chief() as shared:
             if cluster.is_chief:
@@ -72,8 +70,9 @@ def train(
             folder = stack.enter_context(opened(shared["location"]))
             setup = join(folder, loaded)
         if setup is not None:
+            stack.enter_context(naming_lack_of_memory(setup.config, setup.model))
             _fit(Fitting(setup.config, setup.dataset, folder, cluster), setup.model, setup.feed)
-        cluster.anywhere(False)  # the others are done with the checkpoints
+        cluster.wait()  # the others are done with the checkpoints
         with cluster.led_by_chief() as shared:
             if cluster.is_chief:
                 best = _finish(folder, setup)
@@ -108,7 +107,6 @@ def _finish(folder: RunFolder, setup: Setup | None) -> Detector:
     if setup is None:
         log.info("%s: this run has finished", folder.location)
     else:
-        folder.clear("report.html", "samples")  # of a run that was killed just here
         dataset = setup.dataset
         evaluation = measure(best, dataset)
         write_report(evaluation, folder.path, setup.config.model, run=folder.path)
@@ -122,6 +120,5 @@ def _finish(folder: RunFolder, setup: Setup | None) -> Detector:
                 "%d missing or damaged images were left out; `kdet check` lists them", left_out
             )
         log.info("Saved best.keras, report.html and pictures in samples/ in %s", folder.location)
-    folder.clear(folder.checkpoints.name)
-    folder.publish()
+    folder.finish()
     return best

@@ -65,10 +65,11 @@ def test_a_run_in_a_store_resumes_and_is_evaluated_there(store, tmp_path, monkey
 
 def test_a_run_that_was_taken_over_writes_no_more(store):
     with claimed("memory://bucket/run", resume=False) as first:
-        first.config.write_text("first")
+        first.config.write_text("format_version: 1")
         first.publish()
-        with claimed("memory://bucket/run", resume=True):
+        with claimed("memory://bucket/run", resume=True) as second:
+            second.publish()
             first.config.write_text("again")
             with pytest.raises(kdet.InputError, match="another run has taken over"):
                 first.publish()
-    assert store.cat("/bucket/run/config.yaml") == b"first"
+    assert store.cat("/bucket/run/config.yaml") == b"format_version: 1"

@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import kdet
 from kdet.pipelines import fitting
-from kdet.pipelines.checkpoint import Position, save_checkpoint
+from kdet.pipelines.checkpoint import Position, restore_checkpoint, save_checkpoint
 from kdet.pipelines.run_folder import claimed
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import write
@@ -69,6 +70,7 @@ def test_a_run_survives_ctrl_c_sigkill_in_a_save_and_sigterm(settings, whole, fo
     process.kill()
     process.communicate()
 
+    write(folder / "metrics.json", "{}")  # as from `kdet eval --json`
     after_steps(monkeypatch, lambda _: signal.raise_signal(signal.SIGTERM), (0, 30))
     with pytest.raises(SystemExit, match="143"):
         kdet.train(config=settings, out=folder, resume=True)
@@ -112,6 +114,27 @@ def test_another_dataset_model_or_setting_is_refused(settings, folder, tmp_path)
     shutil.rmtree(folder / "checkpoint")
     assert "has no checkpoint" in refusal("train", "--resume", "--out", folder)
     assert (folder / "last.keras").read_bytes() == before[folder / "last.keras"]
+
+
+def test_a_project_with_a_config_of_its_own_is_no_run(tmp_path):
+    write(tmp_path / "config.yaml", "model: yolov3-tiny")
+    write(tmp_path / "data/mine.txt", "mine")
+    before = contents(tmp_path)
+    assert "already exists" in refusal("train", "--resume", "--out", tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_checkpoint_opens_with_or_without_loss_scaling(stopped, tmp_path):
+    models = [kdet.load_model(stopped) for _ in range(2)]
+    scaled = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
+    for model, optimizer in zip(models, (scaled, "adam"), strict=True):
+        model.compile(optimizer)
+        model.optimizer.build(model.trainable_weights)
+    for step, (source, target) in enumerate((models, models[::-1]), start=3):
+        source.optimizer.iterations.assign(step)
+        save_checkpoint(tmp_path / "c.npz", source, Position(step))
+        assert restore_checkpoint(tmp_path / "c.npz", target).step == step
+        assert int(target.optimizer.iterations) == step
 
 
 def test_two_new_runs_cannot_share_a_folder(tmp_path):
