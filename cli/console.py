@@ -1,5 +1,6 @@
 """What reaches the screen: results on standard output, everything else on standard error."""
 
+import gc
 import importlib
 import logging
 import os
@@ -34,6 +35,7 @@ class Commands(click.Group):
 
 def start_tensorflow() -> None:
     """Import TensorFlow and Keras without their chatter, unless TF_CPP_MIN_LOG_LEVEL is set."""
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects, and keep them
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"

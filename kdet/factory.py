@@ -12,9 +12,11 @@ from kdet.cache import cache_folder, replacing
 from kdet.detectors.base import Detector
 from kdet.detectors.catalog import Preset, find_preset
 from kdet.detectors.multi_scale import sides_around
+from kdet.detectors.retinanet import RetinaNet
 from kdet.detectors.ssd import SSD
 from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
+from kdet.losses import FocalLoss, MultiTaskLoss
 from kdet.reading import StrPath
 from kdet.remote import is_remote, local_file
 from kdet.weights.backbones import YoloBackbone, build_backbone, weights_file
@@ -69,6 +71,10 @@ def build(
     if start is None or box_loss is not None or box_weight is not None:
         box_weight = chosen.box_weight if box_weight is None else box_weight
         arguments |= chosen.detector.box_loss_options(box_loss or chosen.box_loss, box_weight)
+        if start.objective.iou_targets if isinstance(start, RetinaNet) else chosen.quality_focal:
+            arguments["loss"] = MultiTaskLoss(
+                FocalLoss(alpha=None), arguments["loss"].box_loss, 1.0, box_weight, iou_targets=True
+            )
     if isinstance(weights, keras.Model) and backbone is not None:
         raise InputError("a model given as weights brings its own backbone")
 

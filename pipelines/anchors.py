@@ -21,7 +21,7 @@ MIN_BOXES_PER_ANCHOR = 10  # fewer would fit the sample, not the kind of data
 
 def find_anchors(data: Dataset | StrPath, count: int = 9, image_size: int = 416) -> dict[str, Any]:
     """k-means "anchors" [w, h] for the letterboxed training boxes, "mean_iou" and "recall"."""
-    sizes = _box_sizes(load_dataset(data), (image_size, image_size), "letterbox", None)
+    sizes = box_sizes(load_dataset(data), (image_size, image_size), "letterbox", None)
     anchors = cluster(sizes, count)
     return {"anchors": anchors.round(1).tolist(), **coverage(sizes, anchors)._asdict()}
 
@@ -33,8 +33,10 @@ def check_anchors(model: "Detector", data: Dataset | StrPath, fit: bool = True) 
     """
     if (anchors := model.anchor_sizes()) is None:
         return None
-    sizes = _box_sizes(load_dataset(data), model.image_size, model.resize, model.tile)
+    sizes = box_sizes(load_dataset(data), model.image_size, model.resize, model.tile)
     before = after = coverage(sizes, anchors)
+    if not model.enough_anchor_recall:
+        return before
     if (
         fit
         and before.recall < model.enough_anchor_recall
@@ -54,7 +56,7 @@ def check_anchors(model: "Detector", data: Dataset | StrPath, fit: bool = True) 
     return after
 
 
-def _box_sizes(
+def box_sizes(
     dataset: Dataset, canvas: tuple[int, int], resize: str, tile: tuple[int, int] | None
 ) -> np.ndarray:
     """Widths and heights of the training objects as the network sees them."""

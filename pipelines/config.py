@@ -27,6 +27,7 @@ FORMAT_VERSION = 1  # of the run folder
 DEMO_SETTINGS = {"preset": "small", "image_size": 192, "epochs": 14}
 MIN_EPOCHS, MAX_EPOCHS, TARGET_STEPS = 30, 150, 1000
 
+CROP_PASSES = 16  # how often crops should cover each image
 IMAGES_PER_DEVICE = 8
 PATHS = ("data", "val_data", "weights", "tree", "tree_map", "image_labels")
 SIZES = ("image_size", "tile")  # a side is the same as a square
@@ -85,6 +86,7 @@ class TrainConfig(pydantic.BaseModel):
     flip: Fraction = 0.5
     scale: tuple[PositiveFloat, PositiveFloat] | None = None
     shift: Fraction | None = None
+    crop: NonNegativeInt | None = None
     color_jitter: bool = True
     mosaic: Fraction | None = None
     multi_scale: bool | list[PositiveInt] | None = None
@@ -158,17 +160,21 @@ class TrainConfig(pydantic.BaseModel):
             raise InputError("--accumulate and strategies need KERAS_BACKEND=tensorflow")
         return self.model_copy(update={"batch_size": size})
 
-    def completed(self, per_epoch: int, base_rate: float, **choices: Any) -> "TrainConfig":
+    def completed(
+        self, per_epoch: int, base_rate: float, seen: float = 1.0, **choices: Any
+    ) -> "TrainConfig":
         """A copy with the schedule chosen for `per_epoch` steps, and `choices` where it is open.
 
-        `base_rate` is AdamW's learning rate at batch 8.
+        `base_rate` is AdamW's learning rate at batch 8, and `seen` the share of the canvas that a
+        crop shows.
         """
         preset = find_preset(self.model, self.preset)
         batch_size = self.batch_size or IMAGES_PER_DEVICE
         if self.steps:
             epochs = math.ceil(self.steps / per_epoch)
         else:
-            enough = min(max(math.ceil(TARGET_STEPS / per_epoch), MIN_EPOCHS), MAX_EPOCHS)
+            least = max(MIN_EPOCHS, math.ceil(CROP_PASSES / seen))
+            enough = min(max(math.ceil(TARGET_STEPS / per_epoch), least), MAX_EPOCHS)
             epochs = self.epochs or (math.ceil(enough / 2) if self.alternating else enough)
         if (last := max([self.warmup_steps or 0, *self.drop_steps])) >= epochs * per_epoch:
             log.warning(

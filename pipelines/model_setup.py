@@ -9,7 +9,7 @@ import numpy as np
 
 from kdet.augment.recipes import augmentation_layers
 from kdet.detectors.base import Detector
-from kdet.detectors.catalog import find_preset
+from kdet.detectors.catalog import Preset, find_preset
 from kdet.detectors.ssd import SSD
 from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
@@ -17,6 +17,7 @@ from kdet.evaluation.names import pair_names
 from kdet.factory import build, open_weights
 from kdet.pipelines.anchors import check_anchors
 from kdet.pipelines.config import TrainConfig
+from kdet.pipelines.crops import crop_for, side_for_crops
 from kdet.pipelines.formats.dataset import Dataset
 from kdet.pipelines.formats.image_labels import labelled_images
 from kdet.pipelines.inputs import fitted_canvas
@@ -26,6 +27,7 @@ from kdet.weights.wordtree import read_tree, renamed_by_map
 
 log = logging.getLogger(__name__)
 
+FINE_TUNING_RATE = 5e-4  # at most, since a detector given as weights may lack the preset's norms
 TORCHVISION_RATE = 1e-4  # its backbones have smaller weights than timm's, which Adam moves further
 
 
@@ -41,16 +43,10 @@ def detector_for(
         None if config.weights.lower() == "none" else config.weights, config.model
     )
     start = weights if isinstance(weights, Detector) else None
-    size = config.image_size
-    multiple = preset.detector.size_multiple
-    if config.tile and size == config.tile and np.any(np.mod(size, multiple)):
-        raise InputError(f"--tile must be a multiple of {multiple}, unless --image-size is given")
-    if size is None and (start is None or config.weights == "coco"):
-        size = preset.image_size
-        if preset.options.get("resize") != "stretch":
-            size = fitted_canvas(dataset.split("train"), size, multiple)
+    size, crop = _sizes(config, preset, dataset, start)
     mosaic = preset.mosaic if config.mosaic is None else config.mosaic
     geometry = config.model_dump(include={"flip", "scale", "shift"}, exclude_none=True)
+    geometry |= {"crop": crop} if crop else {}
     augmentation = augmentation_layers(
         mosaic, config.color_jitter, ssd=preset.detector is SSD, **geometry
     )
@@ -76,10 +72,12 @@ def detector_for(
     new_head = start is None or (isinstance(model, Yolo) and not kept_classes(start, model))
     if anchors:
         check_anchors(model, dataset, fit=config.fit_anchors and new_head)
-    rate = preset.learning_rate
+    rate = preset.learning_rate if start is None else min(preset.learning_rate, FINE_TUNING_RATE)
     choices: dict[str, Any] = {
         "base_rate": min(rate, TORCHVISION_RATE) if getattr(model, "torchvision", False) else rate,
         "image_size": tuple(model.image_size),
+        "crop": crop,
+        "seen": math.prod(min((crop or side) / side, 1) for side in model.image_size),
         "tile": model.tile,
         "multi_scale": bool(model.multi_scale),
     }
@@ -88,6 +86,29 @@ def detector_for(
     if start is None:
         choices |= {"box_loss": preset.box_loss, "box_weight": preset.box_weight}
     return model, choices
+
+
+def _sizes(
+    config: TrainConfig, preset: Preset, dataset: Dataset, start: Detector | None
+) -> tuple[Any, int]:
+    """The image size, and the side of the training crops or 0."""
+    size, crop, multiple = config.image_size, config.crop, preset.detector.size_multiple
+    stretched = preset.options.get("resize") == "stretch"
+    if config.tile and size == config.tile and np.any(np.mod(size, multiple)):
+        raise InputError(f"--tile must be a multiple of {multiple}, unless --image-size is given")
+    if crop and (crop % multiple or stretched):
+        raise InputError(f"crop must be a multiple of {multiple}, and is not for SSD or YOLO v1")
+    if not preset.crop or config.multi_scale or config.tile or (start and start.tile):
+        crop = crop or 0
+    if size is None and start is not None and config.weights != "coco":
+        size = start.image_size
+    elif size is None:
+        size = preset.image_size
+        if preset.crop and crop != 0:
+            size = side_for_crops(dataset, size, crop or preset.crop)
+        if not stretched:
+            size = fitted_canvas(dataset.split("train"), size, multiple)
+    return size, crop_for(dataset, size, preset.crop) if crop is None else crop
 
 
 def _set_cap(model: Detector, cap: int | None, dataset: Dataset) -> None:

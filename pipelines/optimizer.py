@@ -1,12 +1,15 @@
 """The optimizer and learning-rate schedule of a training run."""
 
+import math
+from functools import partial
 from typing import Any
 
 import keras
 from keras import ops
 
+from kdet.ops.fusing import fused
 from kdet.ops.types import Tensor
-from kdet.pipelines.config import TrainConfig
+from kdet.pipelines.config import IMAGES_PER_DEVICE, TrainConfig
 
 FINAL_RATE = 0.02  # of the peak, at the end of the cosine
 DROP = 0.1
@@ -28,6 +31,21 @@ class WarmupSteps(keras.optimizers.schedules.LearningRateSchedule):
 
     def get_config(self) -> dict[str, Any]:
         return dict(vars(self))
+
+
+class _Fused(keras.optimizers.Optimizer):
+    """Clipping, decay, the update and the average, in one pass over each weight."""
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        update = partial(super().apply, grads, trainable_variables)
+        weights = sum(math.prod(state.shape) for state in self.variables)
+        fused(lambda: update(), weights // IMAGES_PER_DEVICE)
+
+
+class SGD(_Fused, keras.optimizers.SGD): ...
+
+
+class AdamW(_Fused, keras.optimizers.AdamW): ...
 
 
 def make_optimizer(config: TrainConfig, total_steps: int) -> keras.optimizers.Optimizer:
@@ -54,8 +72,8 @@ def make_optimizer(config: TrainConfig, total_steps: int) -> keras.optimizers.Op
     if config.optimizer == "sgd":
         # Keras decays outside the momentum. The papers' L2 builds up inside it, this much.
         decay /= 1 - config.momentum
-        optimizer = keras.optimizers.SGD(momentum=config.momentum, weight_decay=decay, **common)
+        optimizer = SGD(momentum=config.momentum, weight_decay=decay, **common)
     else:
-        optimizer = keras.optimizers.AdamW(beta_1=config.momentum, weight_decay=decay, **common)
+        optimizer = AdamW(beta_1=config.momentum, weight_decay=decay, **common)
     optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
     return optimizer

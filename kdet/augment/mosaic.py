@@ -29,7 +29,7 @@ class Mosaic(Augmentation):
     def call(self, batch: Batch) -> Batch:
         height, width = batch.images.shape[1:3]
         sources = [
-            Batch(*(ops.roll(t, shift, axis=0) for t in batch if t is not None))
+            Batch(*(t if t is None else ops.roll(t, shift, axis=0) for t in batch))
             for shift in range(PARTS)
         ]
         chance, across, down = self.draw(batch, 3)
@@ -59,7 +59,7 @@ class Mosaic(Augmentation):
             name: ops.concatenate([getattr(part, name) for part in parts], axis=1)
             for name in ("boxes", "labels", "ignore")
         }
-        return batch._replace(images=images, **truth)
+        return batch._replace(images=images, extents=None, **truth)
 
     def get_config(self) -> dict[str, Any]:
         own = {"probability": self.probability, "min_visible": self.min_visible}

@@ -22,4 +22,6 @@ def augmentation_layers(
         strong = {"brightness": 0.125, "contrast": 0.5, "saturation": 0.5, "hue": 0.05}
         layers.append(ColorJitter(**strong, probability=0.5) if ssd else ColorJitter())
     layers.append(ZoomOutCrop(flip) if ssd and not geometry else FlipScaleCrop(flip, **geometry))
+    if geometry.get("crop"):  # it leaves fewer pixels to jitter
+        layers.reverse()
     return [*layers, Mosaic(mosaic)] if mosaic else layers

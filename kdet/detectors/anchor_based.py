@@ -5,6 +5,7 @@ from keras import ops
 
 from kdet.detectors.multitask import MultiTaskDetector
 from kdet.ops.coding import decode
+from kdet.ops.fusing import fused
 from kdet.ops.matching import matched_truth
 from kdet.ops.types import Batch, Tensor
 
@@ -25,10 +26,10 @@ class AnchorDetector(MultiTaskDetector):
 
     def loss_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         anchors, logits, deltas = self._forward(batch.images, training)
-        labels, truth = matched_truth(self.match(anchors, batch), batch, anchors)
-        return self.objective.batch_terms(
-            labels, logits, truth, deltas, anchors, self.delta_weights
-        )
+        matches = fused(lambda: self.match(anchors, batch), batch.labels.shape[1], logits.shape[1])
+        labels, truth = matched_truth(matches, batch, anchors)
+        parts = (labels, logits, truth, deltas, anchors, self.delta_weights)
+        return fused(lambda: self.objective.batch_terms(*parts), *logits.shape[1:])
 
     def candidates(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         anchors, logits, deltas = self._forward(inputs, training=False)

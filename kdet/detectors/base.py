@@ -53,7 +53,7 @@ class Detector(keras.Model):
     size_multiple: ClassVar[int] = 32
     learns_from_image_labels: ClassVar[bool] = False
     needs_proposals: ClassVar[bool] = False
-    enough_anchor_recall: ClassVar[float] = 0.98  # below it, anchors are worth fitting to the data
+    enough_anchor_recall: float = 0.98  # below it, anchors are worth fitting to the data
     parents: Sequence[int] = ()  # of each class, if classes form a tree
 
     def __init__(

@@ -29,6 +29,8 @@ class Preset:
     design: designs.Design | None = None  # for a network made of Darknet sections
     box_loss: str = OWN_BOX_LOSS
     box_weight: float = 1.0
+    quality_focal: bool = False  # in place of focal loss
+    crop: int = 0  # the side of training crops, with which `kdet train` may enlarge the images
     mosaic: float = 0.0  # its probability
     multi_scale: bool = False
     scale_range: tuple[float, float] = (320 / 416, 608 / 416)  # of multi-scale, in image sizes
@@ -90,9 +92,15 @@ MODELS: dict[str, dict[str, Preset]] = {
         Preset(
             RetinaNet, "256 wide, four-layer towers", "resnet50", 640, 2e-4, box_loss="smooth_l1"
         ),
-        "64 wide, two-layer towers",
+        "64 wide, two-layer towers, ATSS",
+        learning_rate=1.5e-3,
         box_loss="giou",
-        options={"width": 64, "depth": 2, "anchor_size": 16.0},
+        box_weight=2.0,
+        quality_focal=True,
+        crop=256,
+        validation_steps=500,
+        options={"width": 64, "depth": 2, "tower_norm": True, "nms_threshold": 0.6}
+        | {"atss": True, "anchor_size": 40.0, "anchor_scales": (1.0,), "anchor_ratios": (1.0,)},
     ),
     "ssd300": _ssd(300),
     "ssd512": _ssd(512),

@@ -32,7 +32,8 @@ def resized(batch: Batch, size: Size) -> Batch:
         return batch
     stretch = ops.array([size[1] / width, size[0] / height] * 2, "float32")
     images = ops.image.resize(batch.images, size, data_format="channels_last")
-    return batch._replace(images=images, boxes=batch.boxes * stretch)
+    extents = None if batch.extents is None else batch.extents * stretch[1:3]
+    return batch._replace(images=images, boxes=batch.boxes * stretch, extents=extents)
 
 
 class SizeSwitch:

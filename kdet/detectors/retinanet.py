@@ -16,7 +16,7 @@ from kdet.networks.backbones import features_of
 from kdet.networks.fpn import coarse_levels, feature_pyramid
 from kdet.networks.heads import shared_tower
 from kdet.ops.anchors import anchor_shapes, pyramid_anchors
-from kdet.ops.matching import match
+from kdet.ops.matching import match, match_adaptively
 from kdet.ops.nms import top_candidates
 from kdet.ops.types import Batch, Tensor
 
@@ -39,6 +39,8 @@ class RetinaNet(AnchorDetector):
         anchor_size: Side of the smallest anchor on P3. It doubles with each level.
         anchor_scales: Multiples of that side.
         anchor_ratios: Height over width.
+        tower_norm: Whether the towers have layer normalisation, with which they learn faster.
+        atss: Assign anchors by ATSS, which needs only one in each cell, and not by fixed IoUs.
         torchvision: Do as it does: build P6 on P5, not C5, place the anchors its way, and take at
             most 1,000 candidates from a level.
         **kwargs: See `Detector`.
@@ -55,6 +57,8 @@ class RetinaNet(AnchorDetector):
         anchor_scales: Sequence[float] = (1.0, 2 ** (1 / 3), 2 ** (2 / 3)),
         anchor_ratios: Sequence[float] = (0.5, 1.0, 2.0),
         torchvision: bool = False,
+        tower_norm: bool = False,
+        atss: bool = False,
         **kwargs: Any,
     ) -> None:
         images = keras.Input((None, None, 3), name="images")
@@ -64,7 +68,7 @@ class RetinaNet(AnchorDetector):
         per_cell = len(anchor_scales) * len(anchor_ratios)
         prior = math.log(CLASS_PRIOR / (1 - CLASS_PRIOR))
         outputs = {
-            name: shared_tower(pyramid.values(), depth, per_cell, values, name, bias)
+            name: shared_tower(pyramid.values(), depth, per_cell, values, name, bias, tower_norm)
             for name, values, bias in (
                 ("class_logits", len(class_names), prior),
                 ("box_deltas", 4, 0),
@@ -73,6 +77,10 @@ class RetinaNet(AnchorDetector):
         network = keras.Model(images, outputs, name="network")
         super().__init__(network, class_names, backbone.name, loss, **kwargs)
         self.torchvision = torchvision
+        self.tower_norm = tower_norm
+        self.atss = atss
+        if atss:  # it finds anchors for a box of any shape
+            self.enough_anchor_recall = 0.0
         self.width = width
         self.depth = depth
         self.anchor_size = anchor_size
@@ -80,14 +88,16 @@ class RetinaNet(AnchorDetector):
         self.anchor_ratios = tuple(anchor_ratios)
 
     def anchors(self, image_size: tuple[int, int]) -> np.ndarray:
-        sizes = self.anchor_sizes()
-        return np.concatenate(pyramid_anchors(image_size, STRIDES, sizes, self.torchvision))
+        return np.concatenate(self._levels(image_size))
+
+    def _levels(self, image_size: tuple[int, int]) -> list[np.ndarray]:
+        return pyramid_anchors(image_size, STRIDES, self.anchor_sizes(), self.torchvision)
 
     def candidates(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         boxes, scores = super().candidates(inputs)
         if not self.torchvision:
             return boxes, scores
-        grids = pyramid_anchors(tuple(inputs.shape[1:3]), STRIDES, self.anchor_sizes(), True)
+        grids = self._levels(tuple(inputs.shape[1:3]))
         ends = np.cumsum([0, *map(len, grids)]).tolist()
         levels = []
         for rows in itertools.starmap(slice, itertools.pairwise(ends)):
@@ -123,12 +133,16 @@ class RetinaNet(AnchorDetector):
         return {"class_logits_output": [(a, name) for a in anchors for name in self.class_names]}
 
     def match(self, anchors: Tensor, batch: Batch) -> Tensor:
+        if self.atss:
+            return match_adaptively(self._levels(batch.images.shape[1:3]), batch, STRIDES[0])
         return match(anchors, batch, positive_iou=0.5, background_iou=0.4)
 
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
             "torchvision": self.torchvision,
+            "tower_norm": self.tower_norm,
+            "atss": self.atss,
             "width": self.width,
             "depth": self.depth,
             "anchor_size": self.anchor_size,

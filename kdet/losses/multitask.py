@@ -13,6 +13,7 @@ from kdet.losses.focal import FocalLoss
 from kdet.losses.iou import CIoULoss, DIoULoss, GIoULoss, IoULoss, OverlapLoss
 from kdet.losses.smooth_l1 import SmoothL1Loss
 from kdet.losses.softmax import SoftmaxLoss
+from kdet.ops.boxes import iou_and_union
 from kdet.ops.coding import UNIT_WEIGHTS, Weights, decode, encode
 from kdet.ops.replicas import Ratio
 from kdet.ops.sampling import hard_negatives
@@ -50,6 +51,9 @@ class MultiTaskLoss(keras.losses.Loss):
         per: What the sums are divided by: each "positive" or counted "row" of the batch, or each
             "image_positive", so that every image weighs the same.
         negatives_per_positive: If set, only this many of the hardest background rows count.
+        iou_targets: A positive's class target is its box's IoU with the truth and not 1, so that
+            scores rank boxes by their fit. That IoU is also its weight in the box loss and in the
+            count. With `FocalLoss(alpha=None)` this is quality focal loss (Li et al., 2020).
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class MultiTaskLoss(keras.losses.Loss):
         box_weight: float = 1.0,
         per: str = "positive",
         negatives_per_positive: int | None = None,
+        iou_targets: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -73,6 +78,9 @@ class MultiTaskLoss(keras.losses.Loss):
         self.box_weight = box_weight
         self.per = per
         self.negatives_per_positive = negatives_per_positive
+        self.iou_targets = iou_targets
+        if iou_targets and self.has_background:
+            raise InputError("iou_targets needs a class loss on sigmoids, not a SoftmaxLoss")
 
     @property
     def has_background(self) -> bool:
@@ -88,11 +96,11 @@ class MultiTaskLoss(keras.losses.Loss):
         weights: Weights = UNIT_WEIGHTS,
     ) -> dict[str, Ratio]:
         """The terms, from true boxes and from deltas against `anchors`."""
+        boxes = decode(deltas, anchors, weights)
         if isinstance(self.box_loss, OverlapLoss):
-            compared = truth, decode(deltas, anchors, weights)
-        else:
-            compared = encode(truth, anchors, weights), deltas
-        return self.ratios(labels, logits, *compared)
+            return self.ratios(labels, logits, truth, boxes)
+        fit = iou_and_union(truth, boxes)[0] if self.iou_targets else None
+        return self.ratios(labels, logits, encode(truth, anchors, weights), deltas, fit)
 
     def ratios(self, *parts: Tensor) -> dict[str, Ratio]:
         """The terms of the whole batch, from the arguments of `image_sums`."""
@@ -100,28 +108,35 @@ class MultiTaskLoss(keras.losses.Loss):
         return {name: Ratio(ops.sum(values), divisor) for name, values in sums.items()}
 
     def image_sums(
-        self, labels: Tensor, logits: Tensor, true_boxes: Tensor, boxes: Tensor
+        self, labels: Tensor, logits: Tensor, true_boxes: Tensor, boxes: Tensor, fit: Tensor = None
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """The two weighted terms, [B] each, and what their sums are to be divided by."""
+        """The two weighted terms, [B] each, and what their sums are to be divided by.
+
+        `fit` is each row's IoU, for `iou_targets` where the boxes are not corners.
+        """
         positive = labels >= 0
-        columns = np.arange(logits.shape[-1], dtype="int32") - int(self.has_background)
-        one_hot = ops.equal(labels[..., None], columns)
-        class_rows = self.class_loss.call(ops.cast(one_hot, logits.dtype), logits)
         # Replace unused boxes before the loss: masking after it would let NaN into gradients.
         true_boxes, boxes = (
             ops.where(positive[..., None], b, ANY_BOX) for b in (true_boxes, boxes)
         )
+        worth = ops.cast(positive, logits.dtype)
+        columns = np.arange(logits.shape[-1], dtype="int32") - int(self.has_background)
+        targets = ops.cast(ops.equal(labels[..., None], columns), logits.dtype)
+        if self.iou_targets:
+            worth *= ops.stop_gradient(iou_and_union(true_boxes, boxes)[0] if fit is None else fit)
+            targets *= worth[..., None]
+        class_rows = self.class_loss.call(targets, logits)
         box_rows = self.box_loss.call(true_boxes, boxes)
 
         counted = labels > int(Unmatched.IGNORED)
         if self.negatives_per_positive:
             counted = positive | hard_negatives(class_rows, labels, self.negatives_per_positive)
-        counts = ops.sum(ops.cast(counted if self.per == "row" else positive, logits.dtype), axis=1)
+        counts = ops.sum(ops.cast(counted, logits.dtype) if self.per == "row" else worth, axis=1)
         scale = 1.0
         if self.per == "image_positive":
             scale, counts = 1 / ops.maximum(counts, 1.0), ops.ones_like(counts)
         class_sum = ops.sum(ops.where(counted, class_rows, 0.0), axis=1)
-        box_sum = ops.sum(ops.where(positive, box_rows, 0.0), axis=1)
+        box_sum = ops.sum(worth * box_rows, axis=1)
         sums = {
             "class_loss": self.class_weight * scale * class_sum,
             "box_loss": self.box_weight * scale * box_sum,
@@ -143,6 +158,7 @@ class MultiTaskLoss(keras.losses.Loss):
             "box_weight": self.box_weight,
             "per": self.per,
             "negatives_per_positive": self.negatives_per_positive,
+            "iou_targets": self.iou_targets,
         }
 
     @classmethod

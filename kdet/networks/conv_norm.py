@@ -5,6 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from kdet.networks.depthwise import depthwise_for_training
+from kdet.ops.fusing import on_tensorflow_cpu
 from kdet.ops.types import Tensor
 
 EPSILON = 1e-5  # PyTorch's and Darknet's; Keras defaults to 1e-3
@@ -53,21 +55,27 @@ class ConvNorm(keras.layers.Layer):
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if training and self.trainable and not self.frozen_norm:
-            outputs = ops.cast(self._convolve(inputs, self.kernel), "float32")
+            outputs = ops.cast(self._convolve(inputs, self.kernel, training), "float32")
             mean, variance = ops.moments(outputs, axes=[0, 1, 2])
             self.moving_mean.assign(0.9 * self.moving_mean + 0.1 * mean)
             self.moving_variance.assign(0.9 * self.moving_variance + 0.1 * variance)
             scale, bias = self._affine(mean, variance)
             return ops.cast(outputs * scale + bias, self.compute_dtype)
         scale, bias = self._affine(self.moving_mean, self.moving_variance)
-        return self._convolve(inputs, self.kernel * scale) + ops.cast(bias, self.compute_dtype)
+        outputs = self._convolve(inputs, self.kernel * scale, training)
+        return outputs + ops.cast(bias, self.compute_dtype)
 
     def _affine(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         scale = self.gamma * ops.rsqrt(variance + EPSILON)
         return scale, self.beta - mean * scale
 
-    def _convolve(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+    def _convolve(self, inputs: Tensor, kernel: Tensor, training: bool) -> Tensor:
         kernel = ops.cast(kernel, self.compute_dtype)
+        if depthwise := 1 < self.groups == inputs.shape[-1]:
+            kernel = ops.reshape(kernel, (self.size, self.size, self.groups, -1))
+            usual = self.filters == self.groups and 2 * self.padding + 1 == self.size
+            if training and self.trainable and usual and on_tensorflow_cpu():
+                return depthwise_for_training(inputs, kernel, self.stride)
         same = self.stride == 1 and 2 * self.padding + 1 == self.size
         if self.padding and not same:
             side = (self.padding, self.padding)
@@ -75,8 +83,7 @@ class ConvNorm(keras.layers.Layer):
         how = (self.stride, "same" if same else "valid", "channels_last")
         if self.groups == 1:
             return ops.conv(inputs, kernel, *how)
-        if self.groups == inputs.shape[-1]:
-            kernel = ops.reshape(kernel, (self.size, self.size, self.groups, -1))
+        if depthwise:
             return ops.depthwise_conv(inputs, kernel, *how)
         # Without XLA, TensorFlow has no grouped convolution on a CPU.
         parts = zip(*(ops.split(t, self.groups, axis=-1) for t in (inputs, kernel)), strict=True)

@@ -1,6 +1,7 @@
 """Convolutional prediction heads."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import keras
 from keras import initializers, layers
@@ -9,27 +10,34 @@ from kdet.ops.types import Tensor
 
 
 def shared_tower(
-    maps: Iterable[Tensor], depth: int, rows: int, values: int, name: str, bias: float = 0.0
+    maps: Iterable[Tensor],
+    depth: int,
+    rows: int,
+    values: int,
+    name: str,
+    bias: float = 0.0,
+    norm: bool = False,
 ) -> Tensor:
     """One stack of convolutions on every map, giving `rows` rows of `values` for each cell.
 
     The result is [B, all rows, values], in the order map, y, x, row. `bias` is the initial output.
+    With `norm`, each hidden cell is normalised over its channels.
     """
     maps = list(maps)
 
-    def conv(filters: int, suffix: str, activation: str | None, bias: float) -> layers.Conv2D:
-        return layers.Conv2D(
-            filters,
-            3,
-            padding="same",
-            activation=activation,
-            kernel_initializer=initializers.RandomNormal(stddev=0.01),
-            bias_initializer=initializers.Constant(bias),
-            name=f"{name}_{suffix}",
-        )
+    def conv(filters: int, suffix: str, **options: Any) -> layers.Conv2D:
+        options = {"kernel_initializer": initializers.RandomNormal(stddev=0.01), **options}
+        return layers.Conv2D(filters, 3, padding="same", name=f"{name}_{suffix}", **options)
 
-    tower = [conv(maps[0].shape[-1], f"conv{i}", "relu", 0.0) for i in range(depth)]
-    tower += [conv(rows * values, "output", None, bias), layers.Reshape((-1, values))]
+    tower, width = [], maps[0].shape[-1]
+    for n in range(depth):
+        if norm:
+            tower += [conv(width, f"conv{n}", kernel_initializer="he_normal")]
+            tower += [layers.LayerNormalization(name=f"{name}_norm{n}"), layers.ReLU()]
+        else:
+            tower += [conv(width, f"conv{n}", activation="relu")]
+    tower += [conv(rows * values, "output", bias_initializer=initializers.Constant(bias))]
+    tower += [layers.Reshape((-1, values))]
     for layer in tower:
         maps = [layer(x) for x in maps]
     return layers.Concatenate(axis=1, name=name)(maps)

@@ -48,9 +48,8 @@ def mobilenetv3(frozen_norm: bool = False) -> keras.Model:
 
 
 def _squeeze_and_excite(x: Tensor, squeezed: int, name: str) -> Tensor:
-    gate = layers.GlobalAveragePooling2D(keepdims=True)(x)
-    gate = layers.Conv2D(squeezed, 1, activation="relu", name=f"{name}-conv_reduce")(gate)
-    gate = layers.Conv2D(x.shape[-1], 1, activation="hard_sigmoid", name=f"{name}-conv_expand")(
-        gate
-    )
+    gate = layers.GlobalAveragePooling2D()(x)
+    gate = layers.Dense(squeezed, "relu", name=f"{name}-conv_reduce")(gate)
+    gate = layers.Dense(x.shape[-1], "hard_sigmoid", name=f"{name}-conv_expand")(gate)
+    gate = layers.Reshape((1, 1, x.shape[-1]))(gate)
     return layers.Multiply()([x, gate])

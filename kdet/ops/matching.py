@@ -1,11 +1,15 @@
 """Assignment of anchors or proposals to truth by overlap."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from keras import ops
 
-from kdet.ops.boxes import EPSILON, area, intersection
+from kdet.ops.boxes import EPSILON, area, centre_and_size, intersection
 from kdet.ops.indexing import gather
 from kdet.ops.types import Batch, Tensor, Unmatched
+
+ATSS_CANDIDATES = 9  # on each level
 
 
 def overlaps(boxes: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -83,6 +87,37 @@ def match_in_two_steps(
         claims = ops.where(reachable, ops.argmax(iou, axis=2), -1)
     owner = owners(claims)
     return ops.where(owner >= 0, owner, match_by_overlap(iou, ignored, positive_iou, positive_iou))
+
+
+def match_adaptively(levels: Sequence[np.ndarray], batch: Batch, least_side: float) -> Tensor:
+    """`match` by ATSS (Zhang et al., 2020), for the anchors [n, 4] of each level.
+
+    An object's candidates are the nine nearest anchors of each level, and any that tie with them.
+    It takes those whose IoU reaches the candidates' mean plus standard deviation and whose centre
+    it holds. For that it counts as at least `least_side` wide and high, so that it holds one.
+    """
+    anchors = np.concatenate(levels)
+    iou, ignored = overlaps(anchors, batch)
+    x, y, width, height = (value[..., None] for value in centre_and_size(batch.boxes))
+    centres = (anchors[:, :2] + anchors[:, 2:]) / 2
+    across, down = ops.abs(x - centres[:, 0]), ops.abs(y - centres[:, 1])
+    holds = (across <= ops.maximum(width, least_side) / 2) & (
+        down <= ops.maximum(height, least_side) / 2
+    )
+    ends = np.cumsum([len(level) for level in levels])[:-1].tolist()
+    nearness = ops.split(-(ops.square(across) + ops.square(down)), ends, axis=2)
+    near = [n >= ops.top_k(n, min(ATSS_CANDIDATES, n.shape[2]))[0][..., -1:] for n in nearness]
+    candidate = ops.cast(ops.concatenate(near, axis=2), "float32")
+
+    def mean(values: Tensor) -> Tensor:
+        total, count = (ops.sum(v, axis=2, keepdims=True) for v in (candidate * values, candidate))
+        return total / count
+
+    threshold = mean(iou) + ops.sqrt(mean(ops.square(iou - mean(iou))))
+    # Among few candidates, even the best can fall short of it.
+    threshold = ops.minimum(threshold, ops.max(iou, axis=2, keepdims=True))
+    claims = ops.where(holds & (iou >= threshold), candidate * ops.relu(iou), 0.0)
+    return match_by_overlap(claims, ops.cast(ignored >= 0.4, "float32"), EPSILON, EPSILON)
 
 
 def matched_truth(matches: Tensor, batch: Batch, otherwise: Tensor) -> tuple[Tensor, Tensor]:

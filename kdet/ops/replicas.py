@@ -4,15 +4,13 @@ Anywhere else there is one replica. JAX shards the arrays of a single program, s
 this.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
+from kdet.ops.fusing import F, compiled, on_tensorflow_cpu
 from kdet.ops.types import Tensor
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Ratio(NamedTuple):
@@ -53,17 +51,7 @@ def compiled_in_replica(function: F) -> F:
 
     `function` must not talk. On GPUs it is then compiled by itself, and so is its gradient.
     """
-    if not (_context() and _on_gpu()):
-        return function
-    import tensorflow as tf
-
-    return tf.function(function, jit_compile=True, autograph=False)
-
-
-def _on_gpu() -> bool:
-    import tensorflow as tf
-
-    return bool(tf.config.get_visible_devices("GPU"))
+    return compiled(function) if _context() and not on_tensorflow_cpu() else function
 
 
 def _context() -> Any:

@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     ignore: Tensor  # [B, M] bool: regions that are neither object nor background
     image_labels: Tensor  # [B] int32: the class of an image that has no boxes, else PADDING
     proposals: Tensor = None  # [B, P, 4], padded with 0. Augmentation layers never see any
+    extents: Tensor = None  # [B, 2]: the height and width that letterboxed pictures cover
 
     @classmethod
     def from_xy(cls, x: Any, y: Mapping[str, Tensor]) -> "Batch":
@@ -43,7 +44,8 @@ class Batch(NamedTuple):
         image_labels = y["image_label"] if "image_label" in y else 0 * labels[:, 0] + PADDING
         images, proposals = split_inputs(x)
         image_labels = ops.cast(image_labels, "int32")
-        return cls(images, boxes, labels, ignore & present, image_labels, proposals)
+        extents = ops.cast(y["extent"], "float32") if "extent" in y else None
+        return cls(images, boxes, labels, ignore & present, image_labels, proposals, extents)
 
 
 def images_of(x: Any) -> Tensor:

@@ -31,8 +31,10 @@ class Tensors:
         return self.left.pop(key).astype("float32", copy=False).transpose(axes)
 
     def load(self, layer: keras.layers.Layer, name: str) -> None:
-        """A convolution or a dense layer."""
-        layer.kernel.assign(self.take(f"{name}.weight", tuple(layer.kernel.shape)))
+        """A convolution or a dense layer, which PyTorch may have as a 1x1 convolution."""
+        shape = tuple(layer.kernel.shape)
+        stored = (1, 1, *shape) if len(shape) == 2 < self.peek(f"{name}.weight").ndim else shape
+        layer.kernel.assign(self.take(f"{name}.weight", stored).reshape(shape))
         layer.bias.assign(self.take(f"{name}.bias", tuple(layer.bias.shape)))
 
     def load_backbone(

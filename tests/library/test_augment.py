@@ -123,3 +123,17 @@ def test_mosaic_leaves_small_batches_and_images_with_only_a_label():
         out = as_numpy(Mosaic(1.0)(batch))
         assert_array_equal(out.images, batch.images)
         assert out.labels[out.labels >= 0].tolist() == list(range(len(out.images)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_crops_stay_on_the_picture_and_favour_its_objects(seed):
+    images = np.zeros((64, 96, 128, 3), "uint8")
+    images[:, :80, :100], images[:, 60:70, 85:97] = 50, 200
+    y = {"boxes": np.tile([85, 60, 97, 70], (64, 1, 1)), "labels": np.zeros((64, 1))}
+    batch = Batch.from_xy(images, {**y, "extent": np.tile([80, 100], (64, 1))})
+    out = as_numpy(FlipScaleCrop(scale=(1, 1), shift=0, crop=32, seed=seed)(batch))
+    assert out.images.shape == (64, 32, 32, 3)
+    assert out.images.min() > 45  # none of the padding
+    sides = out.boxes[:, 0, 2:] - out.boxes[:, 0, :2]
+    assert 20 < np.isclose(sides, (12, 10)).all(axis=1).sum() < 48  # by chance, about one
+    assert_allclose((out.images[..., 0] - 50).sum(axis=(1, 2)) / 150, sides.prod(axis=1), atol=1)

@@ -1,7 +1,5 @@
 """What every model in the catalog must do."""
 
-import json
-
 import keras
 import numpy as np
 import pytest
@@ -10,8 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kdet
 from kdet.detectors.catalog import MODELS
 from tests import cpp_loader
+from tests.reloading import reloaded
 from tests.serving import assert_matches, mixed_pictures, unpadded
-from tests.support import iou, python, random_boxes, tiny_backbone
+from tests.support import iou, random_boxes, tiny_backbone
 
 CLASS_NAMES = ["red", "grün", "blue one"]
 SIZE = (64, 96)
@@ -27,16 +26,6 @@ for image, row in np.argwhere(Y["labels"] >= 0):
 PROPOSALS = np.concatenate(
     [Y["boxes"], random_boxes(np.random.default_rng(1), 2, 40, extent=64.0)], 1
 )
-
-RELOAD_SCRIPT = """
-import json, sys
-import kdet
-import keras, numpy as np
-model = keras.saving.load_model(sys.argv[1])
-found = model.predict_on_batch(np.load(sys.argv[2], allow_pickle=True).item()["x"])
-result = {key: value.tolist() for key, value in found.items()}
-print(json.dumps({**result, "names": model.class_names, "steps": int(model.optimizer.iterations)}))
-"""
 
 # JAX compiles slowly on a CPU. Every model takes its XLA step there, and these do everything.
 ON_JAX = ("retinanet", "yolov3", "rcnn", "faster-rcnn")
@@ -65,9 +54,8 @@ def x_for(model, proposals=PROPOSALS):
 
 @pytest.fixture(scope="module")
 def overfitted(name):
-    deep = name == "retinanet"  # focal loss rises slowly from its prior on the tiny backbone
-    model = quick(name, deep, augmentation=[], multi_scale=False)
-    rate = keras.optimizers.schedules.CosineDecay(1e-3 if deep else 3e-3, 120)
+    model = quick(name, augmentation=[], multi_scale=False)
+    rate = keras.optimizers.schedules.CosineDecay(3e-3, 120)
     model.compile(keras.optimizers.Adam(rate))
     model.fit(x_for(model), Y, epochs=120, verbose=0)
     return model
@@ -147,11 +135,10 @@ def test_overfitting_one_batch_brings_its_boxes_back(overfitted):
 
 def test_reloading_in_a_fresh_process(overfitted, tmp_path):
     overfitted.save(tmp_path / "model.keras")
-    np.save(tmp_path / "x.npy", {"x": x_for(overfitted)})
-    found = json.loads(python("-c", RELOAD_SCRIPT, tmp_path / "model.keras", tmp_path / "x.npy"))
+    found, names, steps = reloaded(tmp_path / "model.keras", x_for(overfitted))
     assert_same_detections(found, overfitted.predict_on_batch(x_for(overfitted)))
-    assert found["names"] == CLASS_NAMES
-    assert found["steps"] == 120
+    assert names == CLASS_NAMES
+    assert steps == 120
 
 
 def test_the_export_matches_predict_in_the_cpp_loader(overfitted, tmp_path):

@@ -5,7 +5,8 @@ from numpy.testing import assert_allclose
 
 from kdet import InputError, losses
 from kdet.losses.multitask import BOX_LOSSES
-from tests.support import ROOT, gradient, python, random_boxes, reference, unavailable
+from kdet.ops.replicas import global_share
+from tests.support import ROOT, gradient, iou, python, random_boxes, reference, unavailable
 
 ADDONS_SCRIPT = """
 import sys, numpy as np, tensorflow_addons as tfa
@@ -166,3 +167,23 @@ def test_losses_train_and_reload_in_a_plain_model(loss, tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert loaded.evaluate(x, y, verbose=0) == pytest.approx(model.evaluate(x, y, verbose=0))
+
+
+@pytest.mark.parametrize("box_loss", ["giou", "l1"])
+def test_iou_targets_give_quality_focal_loss(box_loss):
+    rng = np.random.default_rng(0)
+    anchors, logits = random_boxes(rng, 1, 6), rng.normal(size=(1, 6, 3)).astype("float32")
+    truth, labels = anchors + np.float32([1, 1, 3, 2]), np.int32([[0, 2, 1, -1, -1, -2]])
+    fits = np.array([iou(a, b) for a, b in zip(anchors[0, :3], truth[0, :3], strict=True)])
+    targets, p = np.zeros((5, 3)), 1 / (1 + np.exp(-logits[0, :5]))
+    targets[range(3), labels[0, :3]] = fits
+    focal = -((targets - p) ** 2) * (targets * np.log(p) + (1 - targets) * np.log(1 - p))
+
+    def terms(labels, **options):
+        loss = losses.MultiTaskLoss(losses.FocalLoss(alpha=None), box_loss, **options)
+        parts = map(keras.ops.array, (labels, logits, truth, 0 * truth, anchors))
+        return {name: float(global_share(x)) for name, x in loss.batch_terms(*parts).items()}
+
+    rows = [terms(np.where(np.arange(6) == n, labels, -2))["box_loss"] for n in range(3)]
+    expected = {"class_loss": focal.sum() / fits.sum(), "box_loss": fits @ rows / fits.sum()}
+    assert terms(labels, iou_targets=True) == pytest.approx(expected, rel=1e-4)

@@ -1,16 +1,18 @@
+from itertools import pairwise
+
 import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from kdet.ops import boxes as box_ops
-from kdet.ops.anchors import anchor_grid, anchor_shapes
+from kdet.ops.anchors import anchor_grid, anchor_shapes, pyramid_anchors
 from kdet.ops.coding import decode, encode
-from kdet.ops.matching import match, match_in_two_steps
+from kdet.ops.matching import match, match_adaptively, match_in_two_steps
 from kdet.ops.nms import suppress, top_candidates
 from kdet.ops.sampling import hard_negatives, sample
 from kdet.ops.types import Batch, Unmatched
-from tests.support import as_numpy, random_boxes, reference
+from tests.support import as_numpy, iou, random_boxes, reference
 
 tensor = keras.ops.convert_to_tensor
 
@@ -186,3 +188,38 @@ def test_hard_negatives_are_three_for_each_positive_even_with_ties():
         wanted = 3 * max((labels[image] >= 0).sum(), 1)
         expected = [n for n in order if labels[image, n] == -1][:wanted]
         assert np.flatnonzero(chosen[image]).tolist() == sorted(expected)
+
+
+def atss_by_loops(levels, boxes):
+    anchors, starts = np.concatenate(levels), np.cumsum([0, *map(len, levels)])
+    centres, best = (anchors[:, :2] + anchors[:, 2:]) / 2, np.zeros(len(anchors))
+    matches = np.full(len(anchors), -1)
+    for row, box in enumerate(boxes):
+        distances = np.linalg.norm(centres - (box[:2] + box[2:]) / 2, axis=1)
+        near = [a + n for a, z in pairwise(starts) for n in np.argsort(distances[a:z])[:9]]
+        ious = np.array([iou(anchors[n], box) for n in near])
+        for n, overlap in zip(near, ious, strict=True):
+            inside = (box[:2] < centres[n]).all() and (centres[n] < box[2:]).all()
+            if inside and overlap >= ious.mean() + ious.std() and overlap > best[n]:
+                matches[n], best[n] = row, overlap
+    return matches
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_atss_equals_the_papers_loops(seed):
+    strides = (8, 16, 32, 64)
+    levels = pyramid_anchors((160, 192), strides, np.outer(strides, [5, 5]), False)
+    boxes = random_boxes(np.random.default_rng(seed), 1, 7, extent=130.0) + np.float32([0, 0, 8, 8])
+    y = {"boxes": boxes, "labels": np.int32([[0] * 6 + [-1]])}
+    found = as_numpy(match_adaptively(levels, Batch.from_xy(np.zeros((1, 1, 1, 3)), y), 8))[0]
+    assert (found >= 0).sum() >= 6
+    assert_array_equal(found, atss_by_loops(levels, boxes[0, :6]))
+
+
+def test_atss_finds_an_anchor_for_a_speck_and_ignores_crowds():
+    levels = pyramid_anchors((64, 64), (8, 16), np.array([[40, 40], [80, 80]]), False)
+    y = {"boxes": np.float32([[[7, 7, 9, 9], [24, 24, 64, 64]]]), "labels": np.int32([[0, 0]])}
+    batch = Batch.from_xy(np.zeros((1, 1, 1, 3)), {**y, "crowd": np.array([[False, True]])})
+    found = as_numpy(match_adaptively(levels, batch, 8))[0]
+    assert np.flatnonzero(found >= 0).tolist() == [0, 1, 8, 9]
+    assert (found[5 * 8 + 5], found[7]) == (-2, -1)

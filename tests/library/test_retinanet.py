@@ -164,3 +164,16 @@ def test_batches_that_would_train_wrongly_are_refused(x, y, message):
     for data in ((x, y), (tf.data.Dataset.from_tensors((x, y)),)):
         with pytest.raises(kdet.InputError, match=message):
             model.fit(*data)
+
+
+def test_xla_in_whole_or_in_part_gives_the_same_update(monkeypatch):
+    def updated(jit_compile):
+        model = light()
+        model.compile("sgd", jit_compile=jit_compile)
+        model.train_on_batch(X, Y)
+        return np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+    plain = updated(False)
+    assert_allclose(updated(True), plain, atol=1e-5)
+    monkeypatch.setattr("kdet.ops.fusing.WORTH_COMPILING", 0)
+    assert_allclose(updated(False), plain, atol=1e-5)

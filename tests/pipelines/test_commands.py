@@ -68,7 +68,7 @@ def test_progress_goes_to_standard_error_without_tensorflows_noise(training):
     _, done = training
     lines = done.stderr.splitlines()
     epochs = [line for line in lines if line.startswith("epoch")]
-    assert (len(epochs), len(lines)) == (24, 30), done.stderr
+    assert (len(epochs), len(lines)) == (24, 29), done.stderr
     assert all(word in epochs[0] for word in ("class_loss", "box_loss", "val_AP50", "left"))
     assert done.stdout.split()[:4] == ["class", "AP", "AP50", "cat"]
 

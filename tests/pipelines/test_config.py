@@ -2,10 +2,12 @@ import keras
 import numpy as np
 import pytest
 
+import kdet
 from kdet import InputError
 from kdet.pipelines.config import TrainConfig
+from kdet.pipelines.model_setup import detector_for
 from kdet.pipelines.optimizer import make_optimizer
-from tests.pipelines.datasets import write
+from tests.pipelines.datasets import write, write_yolo
 from tests.support import ROOT
 
 
@@ -68,3 +70,23 @@ def test_bad_settings_are_named(text, message, tmp_path):
     write(tmp_path / "c.yaml", text)
     with pytest.raises(InputError, match=message):
         TrainConfig.load(tmp_path / "c.yaml", {"model": "retinanet"})
+
+
+@pytest.mark.parametrize(
+    ("picture", "side", "settings", "expected"),
+    [
+        (640, 40, {}, (512, 256, 64)),
+        (640, 100, {}, (416, 256, 43)),
+        (640, 500, {}, (320, 0, 30)),  # large objects must stay whole
+        (200, 10, {}, (320, 256, 30)),  # enlarging would add no detail
+        (640, 40, {"crop": 0}, (320, 0, 30)),
+        (640, 300, {"image_size": 640}, (640, 416, 38)),
+    ],
+)
+def test_image_and_crop_sizes_follow_the_objects(picture, side, settings, expected, tmp_path):
+    content = {s: {s: (picture, picture, [(0, [0, 0, side, side])])} for s in ("train", "val")}
+    data = kdet.load_dataset(write_yolo(tmp_path, content))
+    config = TrainConfig(model="retinanet", preset="small", weights="none", **settings)
+    model, choices = detector_for(config, data)
+    config = config.completed(100, **choices)
+    assert (model.image_size[0], config.crop, config.epochs) == expected

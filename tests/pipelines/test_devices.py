@@ -57,7 +57,7 @@ def flat(model):
     [("retinanet", False), ("ssd300", False), ("yolov2", False), ("faster-rcnn", True)],
 )
 def test_two_devices_give_the_update_of_one(name, xla, two, monkeypatch):
-    monkeypatch.setattr("kdet.ops.replicas._on_gpu", lambda: xla)
+    monkeypatch.setattr("kdet.ops.replicas.on_tensorflow_cpu", lambda: not xla)
     alone, split = built(name), built(name)
     before, step = flat(alone), SplitStep(split, Cluster(two), 1)
     for _ in range(2):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import keras
@@ -123,7 +124,10 @@ def test_regressors_equal_the_papers_whitened_ridge(tmp_path):
 def test_rcnn_trains_in_three_stages_and_exports_with_proposals(data, tmp_path, monkeypatch):
     monkeypatch.setattr(linear_heads, "RIDGE", 10.0)  # the paper's suits a hundred times the rows
     light = {"search_size": 64, "max_proposals": 40, "crop_size": 32}
-    assert train("rcnn", data, tmp_path, monkeypatch, "--epochs", 30, **light)["AP50"] > 0.9
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError):
+        patch.setattr("kdet.pipelines.stages.fit_linear_heads", lambda *_, **__: sys.exit(143))
+        train("rcnn", data, tmp_path, monkeypatch, "--epochs", 30, **light)
+    assert kdet.train(out=tmp_path / "run", resume=True).metrics["AP50"] > 0.9
     assert not list((tmp_path / "run").glob(".*"))  # the features are gone
     model = kdet.load_model(tmp_path / "run")
     assert model.network.get_layer("fitted").is_set.numpy() == 1

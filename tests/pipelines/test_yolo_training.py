@@ -13,7 +13,7 @@ from kdet.evaluation.types import Detections
 from kdet.weights.wordtree import read_tree
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import scenes, write, write_image, write_yolo
-from tests.support import iou
+from tests.support import iou, tiny_backbone
 
 TREE = "animal -1\nplant -1\ncat 0\ndog 0\nélan 0\nterrier 3\npoodle 3\n"
 
@@ -52,7 +52,8 @@ def test_the_anchors_command(tmp_path):
 def test_poor_anchors_are_fitted_and_saved(name, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     data = kdet.load_dataset(poles(tmp_path))
-    model = kdet.build(name, data.class_names, "small", weights=None, image_size=128)
+    preset = "paper" if name == "retinanet" else "small"  # whose ATSS needs no fitting
+    model = kdet.build(name, data.class_names, preset, tiny_backbone(), None, 128)
     assert kdet.check_anchors(model, data, fit=False).recall < 0.1
     assert "Fitted" not in caplog.text
     assert kdet.check_anchors(model, data).recall == 1

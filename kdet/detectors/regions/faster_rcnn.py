@@ -13,6 +13,7 @@ from kdet.losses.focal import FocalLoss
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.ops.anchors import anchor_shapes, pyramid_anchors
 from kdet.ops.boxes import clip
+from kdet.ops.fusing import fused
 from kdet.ops.indexing import gather
 from kdet.ops.matching import match, matched_truth
 from kdet.ops.proposals import propose
@@ -140,7 +141,10 @@ class FasterRCNN(PooledDetector):
         height, width = batch.images.shape[1:3]
         inside = ((anchors >= 0) & (anchors <= (width, height) * 2)).all(axis=1)
         trained = np.asarray(inside | self.border_anchors | ~inside.any())
-        matches = match(anchors * trained[:, None], batch, positive_iou=0.7, background_iou=0.3)
+        matches = fused(
+            lambda: match(anchors * trained[:, None], batch, positive_iou=0.7, background_iou=0.3),
+            *(batch.labels.shape[1], len(anchors)),
+        )
         matches = ops.where(trained, matches, int(Unmatched.IGNORED))
         keys = self.sampling_keys(matches, training)
         rows, matches = sample(matches, keys, ANCHORS_PER_IMAGE, positive_share=0.5)

@@ -1,0 +1,78 @@
+"""Time each `small` model as classes and boxes grow: python scaling.py [MODEL...]
+
+Weights are random and the score threshold is 0, so NMS has all the work that it can have. A step
+is of 4 images; the rest is one image. Times are the least of three calls after the first.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+import kdet
+from kdet.detectors.catalog import MODELS
+from kdet.networks.backbones import NETWORKS
+
+BATCH = 4
+CASES = ((1, 5), (80, 500), (1000, 5))  # classes and boxes
+
+
+def milliseconds(function: Callable[[], object]) -> float:
+    marks = []
+    for _ in range(4):
+        function()
+        marks.append(time.perf_counter())
+    return 1000 * min(np.diff(marks))
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def random_boxes(count: int, side: int) -> np.ndarray:
+    rng = np.random.default_rng(count)
+    corner = rng.uniform(0, 0.8 * side, (BATCH, count, 2))
+    return np.float32(np.dstack([corner, corner + rng.uniform(0.03, 0.2, corner.shape) * side]))
+
+
+def row(name: str, classes: int, boxes: int, scratch: Path) -> str:
+    backbone = NETWORKS[MODELS[name]["small"].backbone](True)
+    options = {"freeze": 2, "multi_scale": False, "score_threshold": 0.0}
+    model = kdet.build(name, [*map(str, range(classes))], "small", backbone, None, **options)
+    side, rng = model.image_size[0], np.random.default_rng(0)
+    x = pixels = rng.integers(0, 256, (BATCH, side, side, 3), dtype="uint8")
+    y = {"boxes": random_boxes(boxes, side), "labels": rng.integers(0, classes, (BATCH, boxes))}
+    Image.fromarray(pixels[0, :8, :8]).resize((640, 480)).save(photo := scratch / "photo.jpg")
+    request = {"image_bytes": tf.constant([photo.read_bytes()])}
+    if model.needs_proposals:
+        x = {"images": pixels, "proposals": random_boxes(model.max_proposals, side)}
+        request["proposals"] = tf.constant(x["proposals"][:1])
+    model.save(file := scratch / "model.keras")
+
+    predict = milliseconds(lambda: kdet.predict(model, photo, score=0))
+    text = f"{name:16}{classes:8}{boxes:6}{predict:12.0f}"
+    model.compile(keras.optimizers.SGD(0.0))
+    text += f"{milliseconds(lambda: model.train_on_batch(x, y)):9.0f}"
+    if classes < 1000:
+        return text
+    command = [sys.executable, "-m", "kdet", "export", file, "--out", scratch / name]
+    text += f"{seconds(lambda: subprocess.run(command, check=True, capture_output=True)):15.1f}"
+    export = tf.saved_model.load(scratch / name / "1")
+    return text + f"{milliseconds(lambda: export.signatures['serving_default'](**request)):15.0f}"
+
+
+if __name__ == "__main__":
+    print("model            classes boxes  predict ms  step ms  kdet export s  SavedModel ms")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:] or MODELS:
+            for case in CASES:
+                print(row(name, *case, Path(folder)), flush=True)

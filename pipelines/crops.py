@@ -1,0 +1,40 @@
+"""Image and crop sizes for training on crops, from the sizes of a dataset's objects.
+
+A step costs what its crop does, so small objects can be enlarged, as long as the large ones
+still fit in a crop.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from kdet.pipelines.anchors import box_sizes
+from kdet.pipelines.formats.dataset import Dataset
+
+MULTIPLE = 32
+MEDIAN_SIDE = 64  # pixels; more gains little
+LARGE = 0.95  # the quantile of the objects' longer sides that must fit
+ROOM = 0.75  # of a crop that such an object may take, since zooming enlarges it
+
+
+def side_for_crops(dataset: Dataset, least: int, crop: int) -> int:
+    """The images' longer side: from `least` to twice `crop`, but no more than they have."""
+    median, large = _object_sides(dataset, (least, least))
+    own = np.median([max(record.size) for record in dataset.split("train")])
+    side = min(least * MEDIAN_SIDE / median, least * ROOM * crop / large, own, 2 * crop)
+    return max(round(side / MULTIPLE) * MULTIPLE, least)
+
+
+def crop_for(dataset: Dataset, image_size: int | Sequence[int], least: int) -> int:
+    """A side from `least` up, or 0 if that would hold the whole canvas."""
+    height, width = np.broadcast_to(image_size, 2).tolist()
+    cells = math.ceil(_object_sides(dataset, (height, width))[1] / ROOM / MULTIPLE)
+    crop = max(cells * MULTIPLE, least)
+    return crop if crop < max(height, width) else 0
+
+
+def _object_sides(dataset: Dataset, canvas: tuple[int, int]) -> list[float]:
+    """The longer side of the median object, and of a large one."""
+    sides = box_sizes(dataset, canvas, "letterbox", None).max(axis=1)
+    return np.quantile(sides, (0.5, LARGE)).tolist()
