@@ -73,8 +73,12 @@ class Feed:
 
     def shard(self, worker: int, workers: int) -> "Feed":
         """One worker's images. With fewer images than workers, some are shared."""
+        if workers == 1:
+            return self
+        # Names often follow the classes, and batch norm sees only its own worker's images.
+        mixed = np.random.default_rng(0).permutation(self.files)
         part = copy.copy(self)
-        part.files, part.cache = self.files[worker % len(self.files) :: workers], None
+        part.files, part.cache = mixed[worker % len(mixed) :: workers], None
         return part
 
     def in_order(self, batch_size: int) -> tf.data.Dataset:

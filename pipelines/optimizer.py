@@ -1,7 +1,6 @@
 """The optimizer and learning-rate schedule of a training run."""
 
 import math
-from functools import partial
 from typing import Any
 
 import keras
@@ -9,7 +8,7 @@ from keras import ops
 
 from kdet.ops.fusing import fused
 from kdet.ops.types import Tensor
-from kdet.pipelines.config import IMAGES_PER_DEVICE, TrainConfig
+from kdet.pipelines.config import TrainConfig
 
 FINAL_RATE = 0.02  # of the peak, at the end of the cosine
 DROP = 0.1
@@ -37,9 +36,8 @@ class _Fused(keras.optimizers.Optimizer):
     """Clipping, decay, the update and the average, in one pass over each weight."""
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
-        update = partial(super().apply, grads, trainable_variables)
-        weights = sum(math.prod(state.shape) for state in self.variables)
-        fused(lambda: update(), weights // IMAGES_PER_DEVICE)
+        update, values = super().apply, sum(math.prod(state.shape) for state in self.variables)
+        fused(lambda: update(grads, trainable_variables), values)
 
 
 class SGD(_Fused, keras.optimizers.SGD): ...

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
+QUICK_XLA = "--xla_backend_optimization_level=0"  # compiling takes far longer than running here
 
 
 def unavailable(reason):
@@ -88,6 +89,15 @@ def tiny_backbone(frozen_norm=False):
     for level, width in enumerate((8, 16, 32, 32, 64), start=1):
         x = features[f"C{level}"] = keras.layers.ReLU()(ConvNorm(width, 3, 2, frozen_norm)(x))
     return keras.Model(images, features, name="tiny")
+
+
+def backbone_file(folder):
+    """For `weights`."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    tiny_backbone().save(file := folder / "backbone.keras")
+    return file
 
 
 def require_imagenet(backbone):

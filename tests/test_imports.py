@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import python
+from tests.support import QUICK_XLA, ROOT, python
 
 CHECK = """
 import keras
@@ -23,7 +23,10 @@ print(all(keras.saving.get_registered_object(f"kdet>{name}") for name in names))
     ],
 )
 def test_classes_are_registered_whatever_is_imported_first(first):
-    assert python("-c", first + CHECK).strip() == "True"
+    if "tensorflow" not in first:  # importing it takes most of the time
+        first = f"import sys; sys.modules['tensorflow'] = None; {first}"
+    backend = "tensorflow" if "kdet, tensorflow" in first else "jax"
+    assert python("-c", first + CHECK, KERAS_BACKEND=backend).strip() == "True"
 
 
 def test_the_library_trains_on_jax_without_tensorflow():
@@ -31,11 +34,12 @@ def test_the_library_trains_on_jax_without_tensorflow():
 import sys
 sys.modules["tensorflow"] = None
 import kdet, numpy as np
-model = kdet.build("retinanet", ["a"], "small", weights=None)
+from tests.support import tiny_backbone
+model = kdet.build("retinanet", ["a"], "small", tiny_backbone())
 model.compile("sgd")
 x = np.zeros((1, 32, 32, 3), "uint8")
 y = {"boxes": np.float32([[[4, 4, 24, 24]]]), "labels": np.int32([[0]])}
 print(*model.fit(x, y, verbose=0, callbacks=[kdet.MeanAveragePrecision((x, y))]).history)
 """
-    logged = python("-c", script, KERAS_BACKEND="jax").split()
+    logged = python("-c", script, cwd=ROOT, KERAS_BACKEND="jax", XLA_FLAGS=QUICK_XLA).split()
     assert set(logged) == {"loss", "class_loss", "box_loss", "val_AP", "val_AP50"}

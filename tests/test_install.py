@@ -2,7 +2,7 @@ import shutil
 import zipfile
 
 from tests.pipelines.datasets import scenes, write_voc
-from tests.support import ROOT, python
+from tests.support import ROOT, backbone_file, python
 
 
 def test_the_wheel_holds_only_kdet_and_trains(tmp_path):
@@ -19,10 +19,12 @@ def test_the_wheel_holds_only_kdet_and_trains(tmp_path):
 
     script = """
 import sys, kdet
-run = kdet.train("retinanet", sys.argv[1], preset="small", weights=None, image_size=64, epochs=1)
+run = kdet.train("retinanet", sys.argv[1], preset="small", weights=sys.argv[2], epochs=1)
 print(sys.modules["kdet.pipelines.train"].__file__, run.folder)
 """
     data = write_voc(tmp_path / "data", scenes())
-    module, folder = python("-c", script, data, cwd=tmp_path, PYTHONPATH=str(site)).split()
+    module, folder = python(
+        "-c", script, data, backbone_file(tmp_path), cwd=tmp_path, PYTHONPATH=str(site)
+    ).split()
     assert module.startswith(str(site))
     assert (tmp_path / folder / "best.keras").exists()

@@ -150,6 +150,9 @@ class Detector(keras.Model):
         return sorted(sizes) or [self.image_size]
 
     def make_train_function(self, force: bool = False) -> None:
+        if self.optimizer is not None and not self.optimizer.built:
+            # TensorFlow traces a step twice if that step creates variables.
+            self.optimizer.build(self.trainable_variables)
         if not self.multi_scale:
             super().make_train_function(force)
         elif force or self.train_function is None:

@@ -12,7 +12,7 @@ import keras
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-WORTH_COMPILING = 500_000  # values; a compilation takes about a second
+WORTH_COMPILING = 2_000_000  # values; a compilation takes about a second
 
 
 def on_tensorflow_cpu() -> bool:
@@ -33,7 +33,7 @@ def compiled(function: F) -> F:
 def fused(function: Callable[[], T], *sizes: int | None) -> T:
     """Call `function`, which makes many passes over a tensor, and compile it where that pays.
 
-    The product of `sizes` is that tensor's values for one image.
+    The product of `sizes` is that tensor's values, or in a batch those of one image.
     """
     if not on_tensorflow_cpu() or math.prod(size or 1 for size in sizes) < WORTH_COMPILING:
         return function()

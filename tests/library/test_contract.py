@@ -57,7 +57,8 @@ def overfitted(name):
     model = quick(name, augmentation=[], multi_scale=False)
     rate = keras.optimizers.schedules.CosineDecay(3e-3, 120)
     model.compile(keras.optimizers.Adam(rate))
-    model.fit(x_for(model), Y, epochs=120, verbose=0)
+    for _ in range(120):
+        model.train_on_batch(x_for(model), Y)
     return model
 
 
@@ -84,7 +85,7 @@ def assert_same_detections(found, expected):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_step_and_prediction_compile_under_xla(kind):
-    one_for_each_backbone = kind in ("retinanet", "ssd300", "yolov3-tiny") and NAMES is MODELS
+    one_for_each_backbone = kind in ("retinanet", "ssd300") and NAMES is MODELS
     model = quick(kind, one_for_each_backbone, precision="float32", score_threshold=0.0)
     model.compile(keras.optimizers.SGD(0.01), jit_compile=True)
     assert model.jit_compile

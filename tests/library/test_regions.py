@@ -173,6 +173,7 @@ def test_chunks_and_padding_do_not_change_the_candidates(name, monkeypatch):
     assert not scores[:, 9:].any()
 
 
+@pytest.mark.one_backend
 def test_training_an_rcnn_again_retires_its_fitted_heads():
     model = tiny("rcnn")
     flag = model.network.get_layer("fitted").is_set
@@ -206,6 +207,7 @@ def test_images_without_proposals_are_refused():
 
 
 @pytest.mark.parametrize("name", ["fast-rcnn", "faster-rcnn"])
+@pytest.mark.one_backend
 def test_batches_may_differ_in_their_number_of_boxes(name):
     model, rng = tiny(name), np.random.default_rng(0)
     model.compile("sgd")

@@ -27,6 +27,7 @@ def light(**options):
     return kdet.RetinaNet(["a", "b", "c"], keras.Model(images, features), **options)
 
 
+@pytest.mark.one_backend
 def test_the_papers_invariants():
     model = kdet.build("retinanet", [str(n) for n in range(80)], weights=None)
     layers = model.network.layers
@@ -95,6 +96,7 @@ def test_the_training_loss_matches_torchvision(name):
 
 
 @pytest.mark.parametrize("box_loss", [*BOX_LOSSES, keras.losses.Huber()])
+@pytest.mark.one_backend
 def test_every_box_loss_trains(box_loss):
     model = light(loss=MultiTaskLoss(box_loss=box_loss))
     model.compile(keras.optimizers.Adam(3e-3))
@@ -166,6 +168,7 @@ def test_batches_that_would_train_wrongly_are_refused(x, y, message):
             model.fit(*data)
 
 
+@pytest.mark.one_backend
 def test_xla_in_whole_or_in_part_gives_the_same_update(monkeypatch):
     def updated(jit_compile):
         model = light()

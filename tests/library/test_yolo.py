@@ -62,6 +62,7 @@ def stored_floats(sections, side):
         ("yolov3-tiny", 80, 13, 8_858_734, (26, 26, 255)),
     ],
 )
+@pytest.mark.one_backend
 def test_published_sizes(name, classes, convolutions, floats, output):
     sections, side = paper_sections(name, classes), MODELS[name]["paper"].image_size
     assert sum(section["type"] == "convolutional" for section in sections) == convolutions
@@ -69,6 +70,7 @@ def test_published_sizes(name, classes, convolutions, floats, output):
     assert list(trace_shapes(sections, (side, side)))[-1][1] == output
 
 
+@pytest.mark.one_backend
 def test_v3_as_built_and_written(tmp_path):
     model = kdet.build("yolov3", [str(n) for n in range(80)], weights=None)
     assert model.network.count_params() == 62_001_757
@@ -81,6 +83,7 @@ def test_v3_as_built_and_written(tmp_path):
     assert 20 + 4 * stored_floats(BACKBONES["darknet53"]()[0], 416) == 162_482_580
 
 
+@pytest.mark.one_backend
 def test_v1_gives_the_papers_grid():
     model = light(YoloV1, [str(n) for n in range(20)], (224, 224))
     assert model.grid(np.zeros((1, 224, 224, 3), "float32")).shape == (1, 7, 7, 30)
@@ -183,6 +186,7 @@ def test_nothing_in_a_crowd_is_background(detector):
 
 @pytest.mark.parametrize("box_loss", ["ciou", "smooth_l1"])
 @pytest.mark.parametrize("detector", DESIGNS)
+@pytest.mark.one_backend
 def test_other_box_losses_train(detector, box_loss):
     model = light(detector, box_loss=box_loss)
     model.initialize_heads()
@@ -225,6 +229,7 @@ def test_classifiers_take_any_size_and_become_backbones(name, count, tmp_path):
     assert_array_equal(model.network.get_layer(last.name).kernel.numpy(), last.kernel.numpy())
 
 
+@pytest.mark.one_backend
 def test_resnet_in_sections_gives_the_same_features():
     require_imagenet("resnet18")
     model, resnet = kdet.build("yolov3", ["a"], "small"), kdet.build_backbone("resnet18")
@@ -270,6 +275,7 @@ def test_the_tree_loss_trains_only_the_groups_on_the_path():
     assert_allclose(gradient(lambda x: loss(label, x), logits), expected, atol=1e-6)
 
 
+@pytest.mark.one_backend
 def test_a_class_with_only_image_labels_is_detected_through_the_tree():
     """Boxes say only "block". Only labels of whole images tell red ones from green ones."""
     rng = np.random.default_rng(0)

@@ -5,26 +5,23 @@ import os
 import subprocess
 import sys
 
-import keras
 import numpy as np
 import yaml
 
 import kdet
 from kdet.pipelines import fitting
 from tests.pipelines.datasets import write_blocks
-from tests.support import tiny_backbone
+from tests.support import backbone_file
 
 
-def write_settings(root, images=12, **changes):
+def write_settings(root, images=12, val=7, **changes):
     """A dataset, a backbone and a config file in `root`. Returns the last."""
-    data = write_blocks(root / "data", {"train": images, "val": 7}, mottled=True)
-    keras.utils.set_random_seed(0)
-    tiny_backbone().save(root / "backbone.keras")
+    data = write_blocks(root / "data", {"train": images, "val": val}, mottled=True)
     settings = {
         "model": "yolov3-tiny",
         "preset": "small",
         "data": str(data),
-        "weights": str(root / "backbone.keras"),
+        "weights": str(backbone_file(root)),
         "image_size": 64,
         "epochs": 3,
         "batch_size": 4,

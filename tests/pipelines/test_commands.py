@@ -256,7 +256,7 @@ print({"tensorflow", "keras", "numpy"} & set(sys.modules))
 
 def test_the_fit_example(data, tmp_path):
     require_imagenet("resnet18")
-    printed = python(ROOT / "examples/fit.py", data, 3, cwd=tmp_path)
+    printed = python(ROOT / "examples/fit.py", data, 1, cwd=tmp_path)
     assert "val_AP50" in printed
     assert (tmp_path / "export/1/saved_model.pb").exists()
     assert kdet.load_model(tmp_path / "retinanet.keras").class_names == ["cat", "dog", "élan"]

@@ -118,10 +118,16 @@ def test_workers_share_out_the_records_before_decoding(tmp_path):
     data = kdet.load_dataset(write_blocks(tmp_path, {"train": 7, "val": 1}))
     feed = feed_for(data, "train", built("yolov3-tiny"))
     images = [x.numpy().tobytes() for x, _ in feed.in_order(1)]
-    for record in feed.records[::2]:
-        record.path.unlink()
-    own = {x.numpy().tobytes() for x, _ in feed.shard(1, 2).shuffled(1, seed=1, steps=4)}
-    assert own == set(images[1::2])
+
+    def share(worker):
+        return {x.numpy().tobytes() for x, _ in feed.shard(worker, 2).shuffled(1, seed=1, steps=4)}
+
+    first, second = share(0), share(1)
+    assert sorted([*first, *second]) == sorted(images)
+    for record, image in zip(feed.records, images, strict=True):
+        if image in first:
+            record.path.unlink()
+    assert share(1) == second
 
 
 def test_a_bad_tf_config_is_named(monkeypatch):
@@ -143,7 +149,7 @@ def start_workers(*arguments):
 
 def test_two_processes_resume_after_a_kill_and_learn_as_one_does(tmp_path):
     settings = write_settings(
-        tmp_path, 32, epochs=40, batch_size=8, learning_rate=3e-3, validate_every=10
+        tmp_path, 32, 32, epochs=40, batch_size=8, learning_rate=3e-3, validate_every=10
     )
     arguments = ("--config", settings, "--out", folder := tmp_path / "run", "--resume")
     workers = start_workers(*arguments)

@@ -5,7 +5,6 @@ import shutil
 import sys
 from dataclasses import replace
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -19,7 +18,7 @@ from kdet.pipelines import linear_heads, selective_search
 from kdet.pipelines.fitting import Fitting
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import write_blocks
-from tests.support import random_boxes, tiny_backbone
+from tests.support import backbone_file, random_boxes, tiny_backbone
 
 pytestmark = pytest.mark.xdist_group("rcnn training")
 
@@ -41,8 +40,7 @@ def train(name, data, folder, monkeypatch, *arguments, **options):
     preset = MODELS[name]["small"]
     preset = replace(preset, learning_rate=4e-3, options=preset.options | options)
     monkeypatch.setitem(MODELS[name], "small", preset)
-    keras.utils.set_random_seed(0)
-    tiny_backbone().save(weights := folder / "backbone.keras")
+    weights = backbone_file(folder)
     settings = ["--preset", "small", "--weights", weights, "--image-size", 64, "--data", data]
     run("train", "--model", name, *settings, "--out", folder / "run", *arguments)
     return json.loads((folder / "run/metrics.json").read_text())

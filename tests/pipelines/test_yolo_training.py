@@ -13,7 +13,7 @@ from kdet.evaluation.types import Detections
 from kdet.weights.wordtree import read_tree
 from tests.pipelines.commands import refusal, run
 from tests.pipelines.datasets import scenes, write, write_image, write_yolo
-from tests.support import iou, tiny_backbone
+from tests.support import backbone_file, iou, tiny_backbone
 
 TREE = "animal -1\nplant -1\ncat 0\ndog 0\nélan 0\nterrier 3\npoodle 3\n"
 
@@ -68,7 +68,8 @@ def test_joint_training_by_the_command(tmp_path):
     write(tmp_path / "a.tree", TREE)
     for n in range(20):
         write_image(tmp_path / f"labelled/{('terrier', 'plant')[n % 2]}/{n}.jpg", 40, 50)
-    options = ["--preset", "small", "--weights", "none", "--image-size", 64, "--data", data]
+    options = ["--preset", "small", "--image-size", 64, "--data", data]
+    options += ["--weights", backbone_file(tmp_path)]
     options += ["--tree", tmp_path / "a.tree", "--image-labels", tmp_path / "labelled"]
     assert "only for yolo9000" in refusal("train", "--model", "yolov2", *options)
     run("train", "--model", "yolo9000", *options, "--epochs", 1, "--out", tmp_path / "run")
@@ -83,7 +84,8 @@ def test_joint_training_by_the_command(tmp_path):
 
 def test_multi_scale_and_mosaic_on_retinanet(tmp_path):
     data = write_yolo(tmp_path / "data", scenes())
-    settings = {"preset": "small", "weights": None, "image_size": 64, "epochs": 1, "batch_size": 4}
+    settings = {"preset": "small", "image_size": 64, "epochs": 1, "batch_size": 4}
+    settings["weights"] = backbone_file(tmp_path)
     done = kdet.train(
         "retinanet", data, tmp_path / "run", mosaic=1, multi_scale=[64, 96], **settings
     )

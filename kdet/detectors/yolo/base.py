@@ -24,7 +24,6 @@ from kdet.networks.darknet.sections import (
     trace_shapes,
 )
 from kdet.ops.boxes import area
-from kdet.ops.fusing import fused
 from kdet.ops.matching import overlaps
 from kdet.ops.types import Batch, Tensor
 
@@ -172,13 +171,8 @@ def excused(batch: Batch, boxes: Tensor, iou_threshold: Tensor) -> Tensor:
 
     They overlap an object by more than `iou_threshold`, or lie mostly in an ignored region.
     """
-    boxes = ops.stop_gradient(boxes)
-
-    def overlapping() -> Tensor:
-        iou, ignored = overlaps(boxes, batch)
-        return (ops.max(iou, axis=1) > iou_threshold) | (ignored > 0.5)
-
-    return fused(overlapping, batch.labels.shape[1], boxes.shape[1])
+    iou, ignored = overlaps(ops.stop_gradient(boxes), batch)
+    return (ops.max(iou, axis=1) > iou_threshold) | (ignored > 0.5)
 
 
 def occupied(rows: Tensor, used: Tensor, count: int) -> Tensor:
