@@ -8,6 +8,7 @@ import sys
 import time
 
 import keras
+import tensorflow as tf
 
 import kdet
 from kdet.detectors.catalog import MODELS
@@ -23,7 +24,7 @@ if __name__ == "__main__":
         options = {"image_size": SIZE, "augmentation": [], "multi_scale": False}
         model = kdet.build(name, data.class_names, **options)
         kdet.check_anchors(model, data)
-        batch = kdet.batches(data, "val", model, IMAGES).take(1).cache()
+        batch = tf.data.Dataset.from_tensors(next(iter(kdet.batches(data, "val", model, IMAGES))))
         rate = keras.optimizers.schedules.CosineDecay(
             0.0, steps - 10, warmup_target=MODELS[name]["paper"].learning_rate, warmup_steps=10
         )

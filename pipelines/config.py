@@ -221,7 +221,10 @@ def given_settings(file: StrPath | None, arguments: dict[str, Any]) -> dict[str,
                 )
         if "data" in given:
             settings.pop("val_data", None)
-        if given.get("tile", settings.get("tile")) != settings.get("tile"):
+        changed = {key for key in given if given[key] != settings.get(key)}
+        if changed & {"image_size", "tile", "multi_scale", "data"}:
+            settings.pop("crop", None)  # it was chosen for the old ones
+        if "tile" in changed:
             settings.pop("image_size", None)  # it was chosen for the old tile
     if "epochs" in given:
         settings.pop("steps", None)

@@ -35,6 +35,9 @@ def crop_for(dataset: Dataset, image_size: int | Sequence[int], least: int) -> i
 
 
 def _object_sides(dataset: Dataset, canvas: tuple[int, int]) -> list[float]:
-    """The longer side of the median object, and of a large one."""
+    """The longer side of the median object, and of a large one or the largest class's median."""
     sides = box_sizes(dataset, canvas, "letterbox", None).max(axis=1)
-    return np.quantile(sides, (0.5, LARGE)).tolist()
+    truths = [record.truth for record in dataset.split("train")]
+    labels = np.concatenate([truth.labels[truth.ordinary] for truth in truths])
+    medians = (np.median(sides[labels == label]) for label in np.unique(labels))
+    return [float(np.median(sides)), float(max(np.quantile(sides, LARGE), *medians))]

@@ -98,17 +98,20 @@ def _sizes(
         raise InputError(f"--tile must be a multiple of {multiple}, unless --image-size is given")
     if crop and (crop % multiple or stretched):
         raise InputError(f"crop must be a multiple of {multiple}, and is not for SSD or YOLO v1")
-    if not preset.crop or config.multi_scale or config.tile or (start and start.tile):
+    least = preset.crop
+    if start is not None:
+        least = max((getattr(layer, "crop", 0) for layer in start.augmentation), default=0)
+    if not least or config.multi_scale or config.tile:
         crop = crop or 0
     if size is None and start is not None and config.weights != "coco":
         size = start.image_size
     elif size is None:
         size = preset.image_size
-        if preset.crop and crop != 0:
-            size = side_for_crops(dataset, size, crop or preset.crop)
+        if least and crop != 0:
+            size = side_for_crops(dataset, size, crop or least)
         if not stretched:
             size = fitted_canvas(dataset.split("train"), size, multiple)
-    return size, crop_for(dataset, size, preset.crop) if crop is None else crop
+    return size, crop_for(dataset, size, least) if crop is None else crop
 
 
 def _set_cap(model: Detector, cap: int | None, dataset: Dataset) -> None:

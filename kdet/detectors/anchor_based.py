@@ -29,6 +29,9 @@ class AnchorDetector(MultiTaskDetector):
         matches = fused(lambda: self.match(anchors, batch), batch.labels.shape[1], logits.shape[1])
         labels, truth = matched_truth(matches, batch, anchors)
         parts = (labels, logits, truth, deltas, anchors, self.delta_weights)
+        losses = (self.objective, self.objective.class_loss, self.objective.box_loss)
+        if any(not type(loss).__module__.startswith("kdet.") for loss in losses):
+            return self.objective.batch_terms(*parts)  # XLA may not know a user's operations
         return fused(lambda: self.objective.batch_terms(*parts), *logits.shape[1:])
 
     def candidates(self, inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ def _same(inputs: Tensor, kernel: Tensor) -> Tensor:
 
 def _with_gradient(inputs: Tensor, kernel: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
     size, _, channels, _ = kernel.shape
-    height, width = inputs.shape[1:3]
+    height, width = ops.shape(inputs)[1:3]
 
     def as_channels(maps: Tensor) -> Tensor:
         return ops.reshape(ops.transpose(maps, (1, 2, 0, 3)), (height, width, -1))

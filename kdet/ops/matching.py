@@ -114,9 +114,10 @@ def match_adaptively(levels: Sequence[np.ndarray], batch: Batch, least_side: flo
         return total / count
 
     threshold = mean(iou) + ops.sqrt(mean(ops.square(iou - mean(iou))))
-    # Among few candidates, even the best can fall short of it.
-    threshold = ops.minimum(threshold, ops.max(iou, axis=2, keepdims=True))
-    claims = ops.where(holds & (iou >= threshold), candidate * ops.relu(iou), 0.0)
+    claims = ops.where(holds, candidate * ops.relu(iou), 0.0)
+    # One departure: an object keeps its best claim even below that, or thin ones could have none.
+    threshold = ops.minimum(threshold, ops.max(claims, axis=2, keepdims=True))
+    claims = ops.where(claims >= threshold, claims, 0.0)
     return match_by_overlap(claims, ops.cast(ignored >= 0.4, "float32"), EPSILON, EPSILON)
 
 

@@ -216,6 +216,13 @@ def test_atss_equals_the_papers_loops(seed):
     assert_array_equal(found, atss_by_loops(levels, boxes[0, :6]))
 
 
+def test_atss_finds_an_anchor_for_a_thin_object_anywhere():
+    strides = (8, 16, 32, 64)
+    levels = pyramid_anchors((64, 448), strides, np.outer(strides, [5, 5]), False)
+    boxes = [[[20, top, 420, top + 10]] for top in range(16, 32)]
+    assert (as_numpy(match_adaptively(levels, truth(boxes, [[0]] * 16), 8)) == 0).any(axis=1).all()
+
+
 def test_atss_finds_an_anchor_for_a_speck_and_ignores_crowds():
     levels = pyramid_anchors((64, 64), (8, 16), np.array([[40, 40], [80, 80]]), False)
     y = {"boxes": np.float32([[[7, 7, 9, 9], [24, 24, 64, 64]]]), "labels": np.int32([[0, 0]])}

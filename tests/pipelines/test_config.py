@@ -5,6 +5,7 @@ import pytest
 import kdet
 from kdet import InputError
 from kdet.pipelines.config import TrainConfig
+from kdet.pipelines.crops import crop_for, side_for_crops
 from kdet.pipelines.model_setup import detector_for
 from kdet.pipelines.optimizer import make_optimizer
 from tests.pipelines.datasets import write, write_yolo
@@ -90,3 +91,11 @@ def test_image_and_crop_sizes_follow_the_objects(picture, side, settings, expect
     model, choices = detector_for(config, data)
     config = config.completed(100, **choices)
     assert (model.image_size[0], config.crop, config.epochs) == expected
+
+
+def test_a_rare_class_of_large_objects_stays_whole(tmp_path):
+    objects = [(0, [n, n, n + 30, n + 30]) for n in range(40)] + [(1, [0, 0, 600, 600])]
+    data = kdet.load_dataset(
+        write_yolo(tmp_path, {s: {s: (640, 640, objects)} for s in ("train", "val")})
+    )
+    assert (side_for_crops(data, 320, 256), crop_for(data, 320, 256)) == (320, 0)
