@@ -17,7 +17,10 @@ from kdet.cli.console import start_tensorflow
 def export(model: str, out: str, format: str, max_detections: int | None) -> None:
     """Write MODEL as a SavedModel from encoded images to final boxes, or as Darknet files."""
     start_tensorflow()
+    from kdet.factory import load_model
     from kdet.pipelines.export import export
-    from kdet.pipelines.served import with_cap
 
-    click.echo(export(with_cap(model, max_detections), out, format))
+    detector = load_model(model)
+    if max_detections:
+        detector.keep_up_to(max_detections)
+    click.echo(export(detector, out, format))
