@@ -19,6 +19,8 @@ from kdet.ops.replicas import Ratio
 from kdet.ops.sampling import hard_negatives
 from kdet.ops.types import ANY_BOX, Tensor, Unmatched
 
+LEAST_FIT = 0.1  # or boxes that miss would have no loss, and missing them all would be a minimum
+
 BOX_LOSSES: dict[str, Callable[[], keras.losses.Loss]] = {
     "smooth_l1": partial(SmoothL1Loss, beta=1 / 9),
     "l1": partial(SmoothL1Loss, beta=0.0),
@@ -52,8 +54,9 @@ class MultiTaskLoss(keras.losses.Loss):
             "image_positive", so that every image weighs the same.
         negatives_per_positive: If set, only this many of the hardest background rows count.
         iou_targets: A positive's class target is its box's IoU with the truth and not 1, so that
-            scores rank boxes by their fit. That IoU is also its weight in the box loss and in the
-            count. With `FocalLoss(alpha=None)` this is quality focal loss (Li et al., 2020).
+            scores rank boxes by their fit. That IoU, at least 0.1, is also its weight in the box
+            loss and the count. With `FocalLoss(alpha=None)` this is quality focal loss (Li et al.,
+            2020).
     """
 
     def __init__(
@@ -123,7 +126,8 @@ class MultiTaskLoss(keras.losses.Loss):
         columns = np.arange(logits.shape[-1], dtype="int32") - int(self.has_background)
         targets = ops.cast(ops.equal(labels[..., None], columns), logits.dtype)
         if self.iou_targets:
-            worth *= ops.stop_gradient(iou_and_union(true_boxes, boxes)[0] if fit is None else fit)
+            fit = iou_and_union(true_boxes, boxes)[0] if fit is None else fit
+            worth *= ops.maximum(ops.stop_gradient(fit), LEAST_FIT)
             targets *= worth[..., None]
         class_rows = self.class_loss.call(targets, logits)
         box_rows = self.box_loss.call(true_boxes, boxes)

@@ -27,8 +27,9 @@ PROPOSALS = np.concatenate(
     [Y["boxes"], random_boxes(np.random.default_rng(1), 2, 40, extent=64.0)], 1
 )
 
-# JAX compiles slowly on a CPU. Every model takes its XLA step there, and these do everything.
-ON_JAX = ("retinanet", "yolov3", "rcnn", "faster-rcnn")
+# JAX compiles slowly on a CPU. Every model takes its XLA step there, and one of each family
+# does the rest.
+ON_JAX = ("retinanet", "yolov3-tiny", "faster-rcnn")
 NAMES = ON_JAX if keras.backend.backend() == "jax" else MODELS
 
 
@@ -143,6 +144,8 @@ def test_reloading_in_a_fresh_process(overfitted, tmp_path):
 
 
 def test_the_export_matches_predict_in_the_cpp_loader(overfitted, tmp_path):
+    if NAMES is ON_JAX and overfitted.name != "retinanet":
+        pytest.skip("on JAX, every model is exported by the same TensorFlow process")
     if overfitted.name == "faster-rcnn":  # it is sure of nothing at another scale
         overfitted = less_sure(overfitted)
     paths = mixed_pictures(X, tmp_path)

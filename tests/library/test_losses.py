@@ -187,3 +187,5 @@ def test_iou_targets_give_quality_focal_loss(box_loss):
     rows = [terms(np.where(np.arange(6) == n, labels, -2))["box_loss"] for n in range(3)]
     expected = {"class_loss": focal.sum() / fits.sum(), "box_loss": fits @ rows / fits.sum()}
     assert terms(labels, iou_targets=True) == pytest.approx(expected, rel=1e-4)
+    truth = truth + np.float32(500)  # every box misses, and must still learn
+    assert terms(labels, iou_targets=True)["box_loss"] > 0.3
