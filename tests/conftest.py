@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import QUICK_XLA, unavailable
+from tests.support import unavailable
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Compiling takes far longer than running here.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 gc.set_threshold(100_000)  # tracing makes millions of objects, and few are garbage
 
-if os.environ.get("KERAS_BACKEND") == "jax":
-    os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
-else:
+if os.environ.get("KERAS_BACKEND") != "jax":
     import tensorflow as tf
 
     # For the tests that ask for a strategy. It must be set before TensorFlow's first operation.

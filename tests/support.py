@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
-QUICK_XLA = "--xla_backend_optimization_level=0"  # compiling takes far longer than running here
 
 
 def unavailable(reason):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import QUICK_XLA, ROOT, python
+from tests.support import ROOT, python
 
 CHECK = """
 import keras
@@ -41,5 +41,5 @@ x = np.zeros((1, 32, 32, 3), "uint8")
 y = {"boxes": np.float32([[[4, 4, 24, 24]]]), "labels": np.int32([[0]])}
 print(*model.fit(x, y, verbose=0, callbacks=[kdet.MeanAveragePrecision((x, y))]).history)
 """
-    logged = python("-c", script, cwd=ROOT, KERAS_BACKEND="jax", XLA_FLAGS=QUICK_XLA).split()
+    logged = python("-c", script, cwd=ROOT, KERAS_BACKEND="jax").split()
     assert set(logged) == {"loss", "class_loss", "box_loss", "val_AP", "val_AP50"}

@@ -36,7 +36,7 @@ def data(tmp_path_factory):
 def training(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "run"
     command = [sys.executable, "-m", "kdet", "train", *TINY, "--data", data, "--out", folder]
-    environment = {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("TF_CPP", "XLA_"))}
     done = subprocess.run(
         [*command, "--epochs", "24"], capture_output=True, text=True, env=environment
     )
