@@ -56,7 +56,8 @@ class RunFolder:
     def finish(self) -> None:
         self.publish()
         self.start.unlink(missing_ok=True)
-        self.clear(_CHECKPOINTS)
+        self.clear(f"{_CHECKPOINTS}/*.npz", f"{_CHECKPOINTS}/{self.data_digest.name}")
+        _remove_if_empty(self.checkpoints)
         self.publish()
 
     def publish(self) -> None:

@@ -57,7 +57,7 @@ def train(
     loaded = data if isinstance(data, Dataset) else None
     paths = {"data": loaded.path, "val_data": loaded.val_path} if loaded else {"data": data}
     arguments = {"model": model, **paths, **settings}
-    name = model_name(given_settings(config, arguments))
+    name = model_name(given_settings(config, arguments)) if out is None else None
     if not resume:
         TrainConfig.load(config, arguments)  # a mistake should leave no folder
     with cluster.naming_lost_workers(), ExitStack() as stack:
