@@ -57,13 +57,14 @@ def train(
     loaded = data if isinstance(data, Dataset) else None
     paths = {"data": loaded.path, "val_data": loaded.val_path} if loaded else {"data": data}
     arguments = {"model": model, **paths, **settings}
-    name = model_name(given_settings(config, arguments)) if out is None else None
-    if not resume:
-        TrainConfig.load(config, arguments)  # a mistake should leave no folder
+    if not resume:  # now, so that a mistake leaves no folder
+        arguments["model"] = model = TrainConfig.load(config, arguments).model
+    elif out is None:
+        model = model_name(given_settings(config, arguments))
     with cluster.naming_lost_workers(), ExitStack() as stack:
         with cluster.led_by_chief() as shared:
             if cluster.is_chief:
-                folder = stack.enter_context(claimed(choose_location(out, name, resume), resume))
+                folder = stack.enter_context(claimed(choose_location(out, model, resume), resume))
                 setup = begin(folder, config, arguments, loaded, cluster)
                 shared["location"] = str(folder.location)
         if not cluster.is_chief:

@@ -99,10 +99,11 @@ class MultiTaskLoss(keras.losses.Loss):
         weights: Weights = UNIT_WEIGHTS,
     ) -> dict[str, Ratio]:
         """The terms, from true boxes and from deltas against `anchors`."""
-        boxes = decode(deltas, anchors, weights)
         if isinstance(self.box_loss, OverlapLoss):
-            return self.ratios(labels, logits, truth, boxes)
-        fit = iou_and_union(truth, boxes)[0] if self.iou_targets else None
+            return self.ratios(labels, logits, truth, decode(deltas, anchors, weights))
+        fit = None
+        if self.iou_targets:
+            fit = iou_and_union(truth, decode(deltas, anchors, weights))[0]
         return self.ratios(labels, logits, encode(truth, anchors, weights), deltas, fit)
 
     def ratios(self, *parts: Tensor) -> dict[str, Ratio]:
