@@ -10,10 +10,15 @@ def gather(values: Tensor, indices: Tensor) -> Tensor:
 
     One flat lookup, where `take_along_axis` would broadcast the indices over the trailing axes.
     """
+    return ops.take(*joined(values, indices), axis=0)
+
+
+def joined(values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """All images' rows as one table [B * M, ...], and `indices` [B, N] as rows of that table."""
     images, rows = ops.shape(values)[:2]
     first_row = ops.arange(images, dtype="int32")[:, None] * rows
     flat = ops.reshape(values, (-1, *values.shape[2:]))
-    return ops.take(flat, ops.cast(indices, "int32") + first_row, axis=0)
+    return flat, ops.cast(indices, "int32") + first_row
 
 
 def last_claimants(claims: Tensor, count: int) -> Tensor:

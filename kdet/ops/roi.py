@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 
 from kdet.ops.boxes import area, corners
-from kdet.ops.indexing import gather
+from kdet.ops.indexing import gather, joined
 from kdet.ops.types import Tensor
 
 
@@ -24,11 +24,14 @@ def roi_align(
     size: int = 7,
     samples: int = 2,
     aligned: bool = True,
+    in_pieces: bool = False,
 ) -> Tensor:
     """[B, R, size, size, C]: the mean of `samples` squared bilinear samples in each bin.
 
     Each box is read from the map [B, H, W, C] that `pyramid_levels` gives it. Beyond a cell from
     the map, samples are 0. `aligned=False` is the first published form, half a cell off.
+
+    `in_pieces` sums R bins at a time, whose samples stay in a CPU's cache. Its gradient is slow.
     """
     levels = pyramid_levels(boxes, strides)
 
@@ -47,11 +50,16 @@ def roi_align(
     flat = [ops.reshape(x, (-1, n, channels)) for x, n in zip(maps, cells.tolist(), strict=True)]
     indices = rows[:, :, :, None, :, None] + columns[:, :, None, :, None, :]
     weights = row_weights[:, :, :, None, :, None] * column_weights[:, :, None, :, None, :]
-    values = gather(
+    table, indices = joined(
         ops.concatenate(flat, axis=1), ops.reshape(indices, (-1, regions * size * size * taps))
     )
-    weights = ops.cast(ops.reshape(weights, (-1, 1, taps)), values.dtype)
-    pooled = ops.matmul(weights, ops.reshape(values, (-1, taps, channels)))
+
+    def weighted_sums(bins: Sequence[Tensor]) -> Tensor:
+        values = ops.take(table, ops.reshape(bins[0], (-1, taps)), axis=0)
+        return ops.matmul(ops.cast(ops.reshape(bins[1], (-1, 1, taps)), values.dtype), values)
+
+    bins = [ops.reshape(x, (-1, regions * taps)) for x in (indices, weights)]
+    pooled = ops.map(weighted_sums, bins) if in_pieces else weighted_sums(bins)
     return ops.reshape(pooled, (-1, regions, size, size, channels))
 
 

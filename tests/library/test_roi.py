@@ -39,13 +39,16 @@ def test_roi_pool_matches_torchvision(cells):
     )
 
 
-@pytest.mark.parametrize(("aligned", "samples"), [(True, 2), (False, 2), (True, 1)])
-def test_roi_align_matches_torchvision(aligned, samples):
+@pytest.mark.parametrize(
+    ("aligned", "samples", "in_pieces"),
+    [(True, 2, False), (False, 2, False), (True, 1, False), (True, 2, True)],
+)
+def test_roi_align_matches_torchvision(aligned, samples, in_pieces):
     align, rng = reference("torchvision.ops").roi_align, np.random.default_rng(0)
     boxes = random_boxes(rng, 2, 60, extent=160.0) - 20  # some leave the map
     boxes[0, :2] = [5, 5, 5, 5], [300, 300, 400, 400]
     assert_same_value_and_gradient(
-        lambda x, b: roi_align([x], b, [8], 7, samples, aligned),
+        lambda x, b: roi_align([x], b, [8], 7, samples, aligned, in_pieces),
         lambda x, b: align(x, b, 7, 1 / 8, samples, aligned),
         rng.normal(size=(2, 11, 15, 3)).astype("float32"),
         boxes,

@@ -10,6 +10,7 @@ from keras import ops
 from kdet.errors import InputError
 from kdet.networks.imagenet import IMAGENET_MEAN
 from kdet.ops.boxes import centre_and_size
+from kdet.ops.fusing import on_tensorflow_cpu
 from kdet.ops.roi import roi_align, roi_pool
 from kdet.ops.types import Tensor
 
@@ -27,15 +28,21 @@ class RoIPooling(keras.layers.Layer):
         self.method = method
         self.strides = tuple(strides)
 
-    def call(self, maps: list[Tensor], boxes: Tensor) -> Tensor:
+    def call(self, maps: list[Tensor], boxes: Tensor, training: bool = False) -> Tensor:
         if self.method == "max":
             pooled = roi_pool(maps[0], boxes, self.strides[0], POOLED_SIZE)
         else:
-            maps = maps[: len(self.strides)]
-            pooled = roi_align(maps, boxes, self.strides, POOLED_SIZE, 2, self.method == "align")
+            pooled = roi_align(
+                maps[: len(self.strides)],
+                boxes,
+                self.strides,
+                POOLED_SIZE,
+                aligned=self.method == "align",
+                in_pieces=not training and on_tensorflow_cpu(),
+            )
         return ops.reshape(pooled, (-1, POOLED_SIZE**2 * pooled.shape[-1]))
 
-    def compute_output_spec(self, maps: list[Tensor], boxes: Tensor) -> Tensor:
+    def compute_output_spec(self, maps: list[Tensor], boxes: Tensor, **_: Any) -> Tensor:
         return keras.KerasTensor((None, POOLED_SIZE**2 * maps[0].shape[-1]), maps[0].dtype)
 
 

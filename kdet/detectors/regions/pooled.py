@@ -70,7 +70,8 @@ class PooledDetector(RegionDetector):
         return keras.tree.flatten(self.part("trunk", images, training=training))
 
     def head_rows(self, maps: list[Tensor], regions: Tensor, training: bool) -> dict[str, Tensor]:
-        features = self.part("head", self.part("pool", maps, regions), training=training)
+        pooled = self.part("pool", maps, regions, training=training)
+        features = self.part("head", pooled, training=training)
         return {name: self.part(name, features) for name in ("class_logits", "box_deltas")}
 
     def head_terms(
