@@ -12,7 +12,10 @@ import kdet
 
 SIDE, OBJECT, PER_IMAGE = 3000, 20, 30
 SPLITS = {"train": 16, "val": 4}
-RUNS = {"tile": {"tile": 256, "epochs": 6}, "whole": {"image_size": 640, "steps": 120}}
+RUNS = {
+    "tile": {"tile": 256, "epochs": 6},
+    "whole": {"image_size": 640, "crop": 0, "steps": 120},
+}
 
 
 def write_dataset(root: Path) -> None:
