@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -39,23 +40,32 @@ def command_seconds(*arguments: str | Path) -> float:
     return time.perf_counter() - start
 
 
-def random_boxes(count: int, side: int) -> np.ndarray:
+def random_boxes(images: int, count: int, side: int) -> np.ndarray:
     rng = np.random.default_rng(count)
-    corner = rng.uniform(0, 0.8 * side, (BATCH, count, 2))
+    corner = rng.uniform(0, 0.8 * side, (images, count, 2))
     return np.float32(np.dstack([corner, corner + rng.uniform(0.03, 0.2, corner.shape) * side]))
 
 
-def row(name: str, classes: int, boxes: int, scratch: Path) -> str:
+def small_model(name: str, classes: int, **options: Any) -> kdet.Detector:
     backbone = NETWORKS[MODELS[name]["small"].backbone](True)
-    options = {"freeze": 2, "multi_scale": False, "score_threshold": 0.0}
-    model = kdet.build(name, [*map(str, range(classes))], "small", backbone, None, **options)
+    options |= {"freeze": 2, "multi_scale": False}
+    return kdet.build(name, [*map(str, range(classes))], "small", backbone, None, **options)
+
+
+def batch_for(model: kdet.Detector, images: int, boxes: int) -> tuple[Any, dict[str, np.ndarray]]:
     side, rng = model.image_size[0], np.random.default_rng(0)
-    x = pixels = rng.integers(0, 256, (BATCH, side, side, 3), dtype="uint8")
-    y = {"boxes": random_boxes(boxes, side), "labels": rng.integers(0, classes, (BATCH, boxes))}
-    Image.fromarray(pixels[0, :8, :8]).resize((640, 480)).save(photo := scratch / "photo.jpg")
+    pixels = rng.integers(0, 256, (images, side, side, 3), dtype="uint8")
+    labels = rng.integers(0, len(model.class_names), (images, boxes))
+    return pixels, {"boxes": random_boxes(images, boxes, side), "labels": labels}
+
+
+def row(name: str, classes: int, boxes: int, scratch: Path) -> str:
+    model = small_model(name, classes, score_threshold=0.0)
+    x, y = batch_for(model, BATCH, boxes)
+    Image.fromarray(x[0, :8, :8]).resize((640, 480)).save(photo := scratch / "photo.jpg")
     request = {"image_bytes": tf.constant([photo.read_bytes()])}
     if model.needs_proposals:
-        x = {"images": pixels, "proposals": random_boxes(model.max_proposals, side)}
+        x = {"images": x, "proposals": random_boxes(BATCH, model.max_proposals, x.shape[1])}
         request["proposals"] = tf.constant(x["proposals"][:1])
     model.save(file := scratch / "model.keras")
 
