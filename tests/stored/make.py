@@ -30,7 +30,7 @@ def inputs(model):
     y, x = np.mgrid[:64, :64]
     images = np.uint8([np.dstack([x * y % 251, 4 * x, (x // 9 + y // 13) % 2 * 255])])
     boxes = np.float32([[[4, 4, 30, 40], [20, 10, 60, 36], [30, 36, 56, 62]]])
-    return {"images": images, "proposals": boxes} if model.needs_proposals else images
+    return {"images": images, "proposals": boxes} if model.search_size else images
 
 
 def backbone():
@@ -41,9 +41,9 @@ def backbone():
     return keras.Model(images, features, name="tiny")
 
 
-def tiny(name):
+def tiny(name, preset="small", **changes):
     options = {"score_threshold": 0.0, "max_detections": 5, **KERAS_MODELS.get(name, {})}
-    model = kdet.build(name, NAMES, "small", backbone(), None, 64, **options)
+    model = kdet.build(name, NAMES, preset, backbone(), None, 64, **options | changes)
     if name in YOLOS:
         sections = [
             {**section, "filters": 4} if section.get("batch_normalize") else section
