@@ -92,7 +92,7 @@ def time_pipeline(photos: str) -> None:
         resize="letterbox",
         training_sizes=lambda: [(SIDE, SIDE)],
         trained_on="",
-        needs_proposals=False,
+        search_size=0,
         tile=None,
     )
     batches, rates, cpu, memory = kdet.batches(dataset, "train", model, BATCH_SIZE), [], [], []

@@ -19,9 +19,9 @@ import tensorflow as tf
 from PIL import Image
 
 import kdet
-from kdet.ops.pairing import call_paired
-from kdet.pipelines.images import decode_in_graph, letterbox
-from kdet.pipelines.postprocess import final_detections
+from kdet.pipelines.images.decoding import decode_in_graph
+from kdet.pipelines.images.letterbox import letterbox
+from kdet.pipelines.inference.postprocess import final_detections
 
 SIZES = ((640, 480), (4000, 3000))
 SECONDS = 30  # for the rounds of all interfaces together
@@ -75,7 +75,7 @@ def main(photo: str, model_path: str | None, scratch: Path) -> None:
         Image.open(photo).convert("RGB").resize(size).save(path, quality=90)
     small, serve = paths[0], exported.signatures
 
-    network = tf.function(partial(call_paired, model.network), autograph=False)
+    network = tf.function(model.network, autograph=False)
     canvas = letterbox(np.asarray(Image.open(small)), model.image_size, model.resize).pixels
     calls = {"network alone": partial(network, tf.cast(canvas[None], tf.float32))}
     for path in paths:

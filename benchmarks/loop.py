@@ -21,13 +21,13 @@ from keras import ops
 
 import kdet
 from kdet.ops.types import Batch, Tensor
-from kdet.pipelines.cluster import Cluster
-from kdet.pipelines.config import IMAGES_PER_DEVICE, TrainConfig
-from kdet.pipelines.fitting import Fitting
-from kdet.pipelines.inputs import feed_for
-from kdet.pipelines.optimizer import make_optimizer
-from kdet.pipelines.run_folder import RunFolder
-from kdet.pipelines.steps import step_for
+from kdet.pipelines.feeding.batches import feed_for
+from kdet.pipelines.training.cluster import Cluster
+from kdet.pipelines.training.loop.fitting import Fitting
+from kdet.pipelines.training.loop.steps import step_for
+from kdet.pipelines.training.optimizer import make_optimizer
+from kdet.pipelines.training.run_folder import RunFolder
+from kdet.pipelines.training.settings import IMAGES_PER_DEVICE, TrainConfig
 
 CANVASES = [(64, 64), (480, 640)]
 FEW, MANY = 10, 160  # epochs; the difference leaves out the start and the end of a run
@@ -92,14 +92,14 @@ def writes(data: str) -> None:
         time.sleep(STEP_SECONDS)
         return [1.0, 0.5, 0.5]
 
-    def validate(_: Any, epoch: int, logs: dict[str, float]) -> None:
-        logs["val_AP"] = (epoch + 1) / 1000
+    def validate(*_: Any) -> dict[str, float]:
+        return {"val_AP": len(marks) / 1e6}
 
     marks: list[float] = []
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("kdet.pipelines.steps.TensorFlowStep.__call__", step),
-        mock.patch.object(kdet.MeanAveragePrecision, "on_epoch_end", validate),
+        mock.patch("kdet.pipelines.training.loop.steps.TensorFlowStep.__call__", step),
+        mock.patch.object(kdet.MeanAveragePrecision, "measure", validate),
     ):
         before = written()
         kdet.train("retinanet", data, Path(folder, "run"))

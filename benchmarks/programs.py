@@ -13,12 +13,12 @@ import numpy as np
 from workloads import CLASSES, PADDED_BOXES
 
 import kdet
+from kdet.backend import cpu
 from kdet.detectors.base import Detector
 from kdet.detectors.catalog import find_preset
-from kdet.ops.fusing import on_tensorflow_cpu
-from kdet.pipelines.config import IMAGES_PER_DEVICE, TrainConfig
-from kdet.pipelines.optimizer import make_optimizer
-from kdet.pipelines.steps import jax_state, jax_step, tensorflow_step
+from kdet.pipelines.training.loop.steps import jax_state, jax_step, tensorflow_step
+from kdet.pipelines.training.optimizer import make_optimizer
+from kdet.pipelines.training.settings import IMAGES_PER_DEVICE, TrainConfig
 from kdet.weights import timm
 
 STEPS_PER_EPOCH = 1000  # it only sets constants in the schedule
@@ -28,7 +28,7 @@ def paper_model(name: str) -> Detector:
     """Built as for ImageNet weights, which decide what is frozen. They are not fetched or read."""
     classes = [str(number) for number in range(CLASSES)]
     with (
-        mock.patch("kdet.weights.backbones.timm") as stub,
+        mock.patch("kdet.weights.pretrained.timm") as stub,
         mock.patch("kdet.factory.load_vgg_dense"),
     ):
         stub.REPOSITORIES = timm.REPOSITORIES
@@ -44,7 +44,7 @@ def add_optimizer(model: Detector) -> None:
 
 def inputs(model: Detector, size: tuple[int, int]) -> Any:
     images = np.zeros((IMAGES_PER_DEVICE, *size, 3), "uint8")
-    if not model.needs_proposals:
+    if not model.search_size:
         return images
     proposals = np.zeros((IMAGES_PER_DEVICE, model.max_proposals, 4), "float32")
     return {"images": images, "proposals": proposals}
@@ -85,7 +85,7 @@ def from_tensorflow(model: Detector, task: str, arguments: list[Any]) -> str:
     tensors = tf.nest.map_structure(tf.constant, arguments)
     # kdet leaves out its workarounds for CPUs when it sees a GPU.
     with mock.patch.object(tf.config, "get_visible_devices", return_value=["GPU"]):
-        assert not on_tensorflow_cpu()
+        assert not cpu.is_in_use()
         text = function.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
     # StableHLO has no copy. A conversion to the same type does as well, since XLA adds its own.
     return text.replace("= mhlo.copy ", "= stablehlo.convert ")

@@ -18,11 +18,11 @@ from workloads import as_dataset
 import kdet
 from kdet.detectors.catalog import find_preset
 from kdet.ops.types import FILL, PADDING
-from kdet.pipelines.config import IMAGES_PER_DEVICE, TrainConfig
-from kdet.pipelines.formats.records import Record
-from kdet.pipelines.optimizer import make_optimizer
-from kdet.pipelines.run_ahead import RunAhead
-from kdet.pipelines.steps import step_for
+from kdet.pipelines.datasets.records import Record
+from kdet.pipelines.training.loop.run_ahead import RunAhead
+from kdet.pipelines.training.loop.steps import step_for
+from kdet.pipelines.training.optimizer import make_optimizer
+from kdet.pipelines.training.settings import IMAGES_PER_DEVICE, TrainConfig
 from kdet.weights.scales import amplify_weak_maps, even_out_kernels
 
 
@@ -81,10 +81,7 @@ def train(data: str, backbone: str, weights: str, side: int, epochs: int | None)
     step.sync()
     model.optimizer.finalize_variable_values(model.trainable_weights)
 
-    measure, figures = kdet.MeanAveragePrecision(validation), {}
-    measure.set_model(model)
-    measure.set_params({"epochs": 1})
-    measure.on_epoch_end(0, figures)
+    figures = kdet.MeanAveragePrecision(validation).measure(model)
     seconds = sum(stretch.seconds for stretch in stretches[1:])
     starved = sum(stretch.starved for stretch in stretches[1:])
     return (

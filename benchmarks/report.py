@@ -15,7 +15,7 @@ from PIL import Image
 import kdet
 from kdet.evaluation.metrics import find_metric
 from kdet.evaluation.types import Detections
-from kdet.pipelines.report import Evaluation, write_report
+from kdet.pipelines.scoring.report import Evaluation, write_report
 
 OBJECTS, DETECTIONS = 8, 100  # in each image
 

@@ -20,7 +20,7 @@ from PIL import Image
 
 import kdet
 from kdet.detectors.catalog import MODELS
-from kdet.networks.backbones import NETWORKS
+from kdet.networks.backbones.table import NETWORKS
 
 BATCH = 4
 CASES = ((1, 5), (80, 500), (1000, 5))  # classes and boxes
@@ -64,7 +64,7 @@ def row(name: str, classes: int, boxes: int, scratch: Path) -> str:
     x, y = batch_for(model, BATCH, boxes)
     Image.fromarray(x[0, :8, :8]).resize((640, 480)).save(photo := scratch / "photo.jpg")
     request = {"image_bytes": tf.constant([photo.read_bytes()])}
-    if model.needs_proposals:
+    if model.search_size:
         x = {"images": x, "proposals": random_boxes(BATCH, model.max_proposals, x.shape[1])}
         request["proposals"] = tf.constant(x["proposals"][:1])
     model.save(file := scratch / "model.keras")

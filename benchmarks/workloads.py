@@ -19,7 +19,7 @@ import numpy as np
 from parts import wait_for_turn
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # a checkout needs no install
-from kdet import processor
+from kdet.backend import processor
 
 CLASSES, BOXES, PADDED_BOXES, BLOCKS = 80, 8, 100, 3
 RATE = 1e-6  # keeps a random network with frozen batch norm finite
@@ -77,7 +77,7 @@ def time_kdet(work: Work, fit: bool) -> Timing:
     import keras
 
     import kdet
-    from kdet.networks.backbones import NETWORKS
+    from kdet.networks.backbones.table import NETWORKS
 
     options: dict[str, Any] = {"weights": None, "multi_scale": False, "inference_precision": "auto"}
     if work.backbone in NETWORKS:
@@ -123,8 +123,8 @@ def _repeated(x: Any, boxes: Any, labels: Any) -> Any:
 
 def _own_loop(model: Any, data: Any, steps: int) -> list[float]:
     """As `kdet train` runs its steps."""
-    from kdet.pipelines.run_ahead import RunAhead
-    from kdet.pipelines.steps import step_for
+    from kdet.pipelines.training.loop.run_ahead import RunAhead
+    from kdet.pipelines.training.loop.steps import step_for
 
     model.optimizer.build(model.trainable_weights)
     step = step_for(model)

@@ -13,7 +13,7 @@ from kdet.cli.datasets import prepare_to_read
 def anchors(path: str, count: int, image_size: int, as_json: bool) -> None:
     """Fit K anchors to the training boxes of a dataset."""
     prepare_to_read(path)
-    from kdet.pipelines.anchors import find_anchors
+    from kdet.pipelines.datasets.anchor_check import find_anchors
 
     found = find_anchors(path, count, image_size)
     if as_json:

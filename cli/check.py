@@ -27,8 +27,8 @@ def check(
     if with_model := draw is not None or any(settings.values()):
         start_tensorflow()
     prepare_to_read(path, val_data)
-    from kdet.pipelines.check import check_dataset
-    from kdet.pipelines.formats import inspect_dataset
+    from kdet.pipelines.datasets.check import check_dataset
+    from kdet.pipelines.datasets.loading import inspect_dataset
 
     if draw is not None and draw.resolve().is_relative_to(Path(path).resolve()):
         raise click.ClickException(f"{draw}: lies in the dataset, which the pictures would join")
@@ -36,7 +36,7 @@ def check(
     report = check_dataset(dataset)
     fatal = [problem for problem in report["problems"] if problem["fatal"]]
     if with_model and not fatal:
-        from kdet.pipelines.preview import anchor_coverage, draw_samples, untrained_model
+        from kdet.pipelines.training.preview import anchor_coverage, draw_samples, untrained_model
 
         model = untrained_model(dataset, **settings)
         report["model_anchors"] = anchor_coverage(model, dataset)

@@ -41,7 +41,7 @@ def start_tensorflow() -> None:
     with nullcontext() if "TF_CPP_MIN_LOG_LEVEL" in os.environ else _quiet():
         import tensorflow as tf
 
-        from kdet.pipelines.devices import set_up_devices
+        from kdet.backend.gpu import set_up_devices
 
         set_up_devices()
         tf.config.list_physical_devices()

@@ -20,6 +20,6 @@ def convert(path: str, format: str, out: str, val_data: str | None) -> None:
     if format == "tfrecord":
         start_tensorflow()
     prepare_to_read(path, val_data)
-    from kdet.pipelines.convert import convert_dataset
+    from kdet.pipelines.datasets.convert import convert_dataset
 
     click.echo(convert_dataset(path, out, format, val_data))

@@ -13,8 +13,8 @@ val_data_option = click.option(
 
 def prepare_to_read(*paths: str | None) -> None:
     """Start TensorFlow quietly if a dataset may need it."""
-    from kdet.pipelines.formats import tfrecord
-    from kdet.remote import local_folder
+    from kdet.pipelines.datasets.formats import tfrecord
+    from kdet.storage.remote import local_folder
 
     roots = [local_folder(path) for path in paths if path]
     places = (place for root in roots for place in (root, *root.glob("*/")))

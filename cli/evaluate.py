@@ -45,13 +45,13 @@ def evaluate(
             option = "--save-detections" if precision is None else "--precision"
             raise click.UsageError(f"{option} needs MODEL.")
         prepare_to_read(data)
-        from kdet.pipelines.results import evaluate_results
+        from kdet.pipelines.scoring.saved_results import evaluate_results
 
         metrics = evaluate_results(detections, data, split, metric, report)
     elif model is not None and detections is None:
         start_tensorflow()
-        from kdet.pipelines.evaluate import evaluate
-        from kdet.pipelines.served import adjusted
+        from kdet.pipelines.inference.opening import adjusted
+        from kdet.pipelines.scoring.evaluate import evaluate
 
         opened = adjusted(model, max_detections, precision)
         metrics = evaluate(opened, data, split, metric, save_detections, report, model, batch_size)

@@ -21,8 +21,10 @@ def export(
     """Write MODEL as a SavedModel from encoded images to final boxes, or as Darknet files."""
     if precision is not None and format == "darknet":
         raise click.UsageError("Darknet files have no --precision.")
+    if precision == "auto":  # an export may run on any machine
+        precision = "float32"
     start_tensorflow()
-    from kdet.pipelines.export import export
-    from kdet.pipelines.served import adjusted
+    from kdet.pipelines.exporting.export import export
+    from kdet.pipelines.inference.opening import adjusted
 
     click.echo(export(adjusted(model, max_detections, precision), out, format))

@@ -8,7 +8,7 @@ def models() -> None:
     """List the detectors, their presets and the backbones."""
     start_tensorflow()
     from kdet.detectors.catalog import MODELS
-    from kdet.networks.backbones import NETWORKS
+    from kdet.networks.backbones.table import NETWORKS
     from kdet.networks.darknet.backbones import DARKNETS
 
     rows = [

@@ -22,5 +22,5 @@ batch_size = click.option(
 precision = click.option(
     "--precision",
     type=click.Choice(["auto", "float32", "mixed_bfloat16", "mixed_float16"]),
-    help="auto is this machine's fastest. [default: the model's, as a rule float32]",
+    help="auto is this machine's fastest, and float32 in an export. [default: the model's]",
 )

@@ -47,11 +47,11 @@ def predict(
 ) -> None:
     """Find objects with MODEL in images, videos, folders or patterns such as 'photos/**/*.jpg'."""
     start_tensorflow()
-    from kdet.pipelines.files import unused_path
-    from kdet.pipelines.outputs import FORMATS, output_folder, saving_pictures
-    from kdet.pipelines.predict import predictions_of
-    from kdet.pipelines.served import adjusted, open_model
-    from kdet.pipelines.sources import expand
+    from kdet.pipelines.inference.opening import adjusted, open_model
+    from kdet.pipelines.inference.outputs import FORMATS, output_folder, saving_pictures
+    from kdet.pipelines.inference.predict import predictions_of
+    from kdet.pipelines.inference.sources import expand
+    from kdet.storage.paths import unused_path
 
     pictures = expand(paths)
     if len(pictures) > 1:  # the shell may have expanded a pattern

@@ -53,7 +53,7 @@ from kdet.cli.options import image_size
 def train(**options: Any) -> None:
     """Train a detector, and keep its best and last model."""
     start_tensorflow()
-    from kdet.pipelines.train import train
+    from kdet.pipelines.training.train import train
 
     run = train(**{key: value for key, value in options.items() if value is not None})
     print_metrics(figures(run.metrics))

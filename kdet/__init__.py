@@ -6,75 +6,79 @@ Names load on first use, so importing kdet does not start Keras or TensorFlow.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from kdet.backend.processor import avoid_slow_kernels
 from kdet.errors import InputError as InputError
 from kdet.registration import register_with_keras
 
 if TYPE_CHECKING:
     from kdet import augment as augment
     from kdet import losses as losses
+    from kdet import parts as parts
     from kdet.detectors.base import Detector as Detector
+    from kdet.detectors.dense.base import DenseDetector as DenseDetector
+    from kdet.detectors.dense.retinanet import RetinaNet as RetinaNet
+    from kdet.detectors.dense.ssd import SSD as SSD
     from kdet.detectors.regions.fast_rcnn import FastRCNN as FastRCNN
     from kdet.detectors.regions.faster_rcnn import FasterRCNN as FasterRCNN
     from kdet.detectors.regions.faster_rcnn import FasterRCNNFPN as FasterRCNNFPN
     from kdet.detectors.regions.rcnn import RCNN as RCNN
-    from kdet.detectors.retinanet import RetinaNet as RetinaNet
-    from kdet.detectors.ssd import SSD as SSD
     from kdet.evaluation.callback import MeanAveragePrecision as MeanAveragePrecision
     from kdet.factory import build as build
     from kdet.factory import load_model as load_model
     from kdet.networks.darknet.backbones import darknet_classifier as darknet_classifier
-    from kdet.pipelines.anchors import check_anchors as check_anchors
-    from kdet.pipelines.anchors import find_anchors as find_anchors
-    from kdet.pipelines.check import check_dataset as check_dataset
-    from kdet.pipelines.convert import convert_dataset as convert_dataset
-    from kdet.pipelines.evaluate import evaluate as evaluate
-    from kdet.pipelines.export import export as export
-    from kdet.pipelines.formats import load_dataset as load_dataset
-    from kdet.pipelines.inputs import batches as batches
-    from kdet.pipelines.linear_heads import fit_linear_heads as fit_linear_heads
-    from kdet.pipelines.predict import predict as predict
-    from kdet.pipelines.predict import stream_predictions as stream_predictions
-    from kdet.pipelines.results import evaluate_results as evaluate_results
-    from kdet.pipelines.selective_search import propose as propose
-    from kdet.pipelines.train import train as train
-    from kdet.weights.backbones import build_backbone as build_backbone
+    from kdet.pipelines.datasets.anchor_check import check_anchors as check_anchors
+    from kdet.pipelines.datasets.anchor_check import find_anchors as find_anchors
+    from kdet.pipelines.datasets.check import check_dataset as check_dataset
+    from kdet.pipelines.datasets.convert import convert_dataset as convert_dataset
+    from kdet.pipelines.datasets.loading import load_dataset as load_dataset
+    from kdet.pipelines.exporting.export import export as export
+    from kdet.pipelines.feeding.batches import batches as batches
+    from kdet.pipelines.inference.predict import predict as predict
+    from kdet.pipelines.inference.predict import propose as propose
+    from kdet.pipelines.inference.predict import stream_predictions as stream_predictions
+    from kdet.pipelines.scoring.evaluate import evaluate as evaluate
+    from kdet.pipelines.scoring.saved_results import evaluate_results as evaluate_results
+    from kdet.pipelines.training.linear_heads import fit_linear_heads as fit_linear_heads
+    from kdet.pipelines.training.train import train as train
     from kdet.weights.darknet import import_darknet as import_darknet
+    from kdet.weights.pretrained import build_backbone as build_backbone
     from kdet.weights.torchvision import import_torchvision as import_torchvision
     from kdet.weights.wordtree import read_tree as read_tree
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = ("augment", "losses")
+_SUBPACKAGES = ("augment", "losses", "parts")
 _HOMES = {
+    "DenseDetector": "detectors.dense.base",
     "Detector": "detectors.base",
     "FastRCNN": "detectors.regions.fast_rcnn",
     "FasterRCNN": "detectors.regions.faster_rcnn",
     "FasterRCNNFPN": "detectors.regions.faster_rcnn",
     "MeanAveragePrecision": "evaluation.callback",
     "RCNN": "detectors.regions.rcnn",
-    "RetinaNet": "detectors.retinanet",
-    "SSD": "detectors.ssd",
-    "batches": "pipelines.inputs",
+    "RetinaNet": "detectors.dense.retinanet",
+    "SSD": "detectors.dense.ssd",
+    "batches": "pipelines.feeding.batches",
     "build": "factory",
-    "build_backbone": "weights.backbones",
-    "check_anchors": "pipelines.anchors",
-    "check_dataset": "pipelines.check",
-    "convert_dataset": "pipelines.convert",
+    "build_backbone": "weights.pretrained",
+    "check_anchors": "pipelines.datasets.anchor_check",
+    "check_dataset": "pipelines.datasets.check",
+    "convert_dataset": "pipelines.datasets.convert",
     "darknet_classifier": "networks.darknet.backbones",
-    "evaluate": "pipelines.evaluate",
-    "evaluate_results": "pipelines.results",
-    "export": "pipelines.export",
-    "find_anchors": "pipelines.anchors",
-    "fit_linear_heads": "pipelines.linear_heads",
+    "evaluate": "pipelines.scoring.evaluate",
+    "evaluate_results": "pipelines.scoring.saved_results",
+    "export": "pipelines.exporting.export",
+    "find_anchors": "pipelines.datasets.anchor_check",
+    "fit_linear_heads": "pipelines.training.linear_heads",
     "import_darknet": "weights.darknet",
     "import_torchvision": "weights.torchvision",
-    "load_dataset": "pipelines.formats",
+    "load_dataset": "pipelines.datasets.loading",
     "load_model": "factory",
-    "predict": "pipelines.predict",
-    "propose": "pipelines.selective_search",
+    "predict": "pipelines.inference.predict",
+    "propose": "pipelines.inference.predict",
     "read_tree": "weights.wordtree",
-    "stream_predictions": "pipelines.predict",
-    "train": "pipelines.train",
+    "stream_predictions": "pipelines.inference.predict",
+    "train": "pipelines.training.train",
 }
 
 
@@ -90,4 +94,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_SUBPACKAGES, *_HOMES})
 
 
+avoid_slow_kernels()
 register_with_keras()

@@ -19,6 +19,22 @@ class Coverage(NamedTuple):
     recall: float  # the share of boxes for which that is at least MATCHING_IOU
 
 
+class HasAnchors:
+    """What a detector with anchors supplies, so that they can be checked against a dataset."""
+
+    def enough_anchor_recall(self) -> float:
+        """Below this, the anchors are worth fitting. It is 0 if any anchors will do."""
+        return 0.98
+
+    def anchor_sizes(self) -> np.ndarray:
+        """Widths and heights [n, 2] at the detector's `image_size`."""
+        raise NotImplementedError
+
+    def fit_anchors(self, sizes: np.ndarray) -> None:
+        """Replace the anchors with as many that suit boxes of `sizes` [n, 2] better, if found."""
+        raise NotImplementedError
+
+
 def coverage(sizes: np.ndarray, anchors: np.ndarray) -> Coverage:
     best = _shape_iou(sample(sizes), anchors).max(axis=1)
     return Coverage(float(best.mean()), float((best >= MATCHING_IOU).mean()))

@@ -7,16 +7,15 @@ from typing import Any
 
 import keras
 
-from kdet.cache import cache_folder, replacing
 from kdet.detectors.base import Detector
-from kdet.detectors.catalog import Preset, find_preset
+from kdet.detectors.catalog import find_preset
 from kdet.detectors.multi_scale import sides_around
-from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
-from kdet.reading import StrPath
-from kdet.remote import is_remote, local_file
-from kdet.weights.backbones import YoloBackbone, build_backbone, weights_file
-from kdet.weights.timm import load_vgg_dense
+from kdet.storage.atomic import replacing
+from kdet.storage.cache import cache_folder
+from kdet.storage.reading import StrPath
+from kdet.storage.remote import is_remote, local_file
+from kdet.weights.pretrained import new_detector
 from kdet.weights.torchvision import published_detector
 from kdet.weights.transfer import with_classes
 
@@ -51,10 +50,7 @@ def build(
     chosen = find_preset(model, preset)
     asked, weights = weights, open_weights(weights, model)
     start = weights if isinstance(weights, Detector) else None
-    if start is not None and (
-        type(start) is not chosen.detector
-        or getattr(start, "design", None) != chosen.options.get("design")
-    ):
+    if start is not None and not chosen.can_start_from(start):
         raise InputError(f"the weights are of a {start.name} model, so use --model {start.name}")
     size = image_size or inherited_size(asked, start) or chosen.image_size
     side = size if isinstance(size, int) else max(size)
@@ -69,17 +65,15 @@ def build(
         "augmentation": chosen.augmentation(),
     }
     if start is None or box_loss is not None or box_weight is not None:
-        like = chosen.loss if start is None else getattr(start, "objective", start)
-        held: Any = chosen if start is None else like
+        held, like = (chosen, chosen.loss) if start is None else (start.loss_settings(),) * 2
         box_weight = held.box_weight if box_weight is None else box_weight
         arguments |= chosen.detector.box_loss_options(box_loss or held.box_loss, box_weight, like)
     if isinstance(weights, keras.Model) and backbone is not None:
         raise InputError("a model given as weights brings its own backbone")
 
     if start is None:
-        detector = _build_new(
-            chosen, class_names, backbone, weights, side, arguments | chosen.options | options
-        )
+        arguments |= chosen.options | options
+        detector = new_detector(chosen, class_names, backbone, weights, arguments)
     else:
         detector = with_classes(start, class_names, **arguments | options)
     if freeze is not None:
@@ -90,43 +84,6 @@ def build(
 def inherited_size(weights: object, start: Detector | None) -> tuple[int, int] | None:
     """That of a user's detector. torchvision's are far larger than the presets."""
     return None if start is None or weights == "coco" else start.image_size
-
-
-def _build_new(
-    chosen: Preset,
-    class_names: Sequence[str],
-    backbone: str | keras.Model | None,
-    weights: StrPath | keras.Model | None,
-    side: int,
-    arguments: dict[str, Any],
-) -> Detector:
-    if isinstance(weights, keras.Model):
-        backbone, weights = weights, None
-    backbone = chosen.backbone if backbone is None else backbone
-    if chosen.design is not None:
-        return _build_yolo(chosen, class_names, YoloBackbone(backbone, weights), side, arguments)
-    arguments["backbone"] = (
-        build_backbone(backbone, weights) if isinstance(backbone, str) else backbone
-    )
-    detector = chosen.detector(class_names=class_names, **arguments)
-    if backbone == "vgg16" and (file := weights_file(backbone, weights)):
-        load_vgg_dense(detector.network, file)
-    return detector
-
-
-def _build_yolo(
-    preset: Preset,
-    class_names: Sequence[str],
-    backbone: YoloBackbone,
-    side: int,
-    arguments: dict[str, Any],
-) -> Yolo:
-    assert preset.design is not None and issubclass(preset.detector, Yolo)
-    sections = preset.design(backbone.sections(), len(class_names), side)
-    model = preset.detector(class_names, sections, **arguments)
-    model.initialize_heads()
-    backbone.load_into(model)
-    return model
 
 
 def open_weights(weights: StrPath | keras.Model | None, model: str) -> StrPath | keras.Model | None:

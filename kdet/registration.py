@@ -6,7 +6,8 @@ imported, by whoever imports it.
 
 That can be one of kdet's own subpackages. Each therefore imports Keras on the first line of its
 `__init__`, before any of its modules is half loaded, and library code imports from modules, never
-from the names that an `__init__` re-exports.
+from the names that an `__init__` re-exports. Only `kdet.backend` does not, since `import kdet`
+needs it before Keras.
 """
 
 import importlib

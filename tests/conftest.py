@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import unavailable
+from tests.helpers.support import unavailable
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Compiling takes far longer than running here.

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import ROOT, python
+from tests.helpers.support import ROOT, python
 
 CHECK = """
 import keras
@@ -18,7 +18,10 @@ print(all(keras.saving.get_registered_object(f"kdet>{name}") for name in names))
         "import kdet.ops.nms",
         "from kdet.losses import FocalLoss",
         "from kdet.augment import ColorJitter",
-        "import kdet.networks.resnet",
+        "import kdet.networks.backbones.resnet",
+        "import kdet.backend.precision",
+        "import kdet.backend.cpu",
+        "from kdet import parts",
         "import kdet.detectors.base",
     ],
 )

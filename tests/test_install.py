@@ -1,8 +1,8 @@
 import shutil
 import zipfile
 
-from tests.pipelines.datasets import scenes, write_voc
-from tests.support import ROOT, backbone_file, python
+from tests.helpers.datasets import scenes, write_voc
+from tests.helpers.support import ROOT, backbone_file, python
 
 
 def test_the_wheel_holds_only_kdet_and_trains(tmp_path):
@@ -20,7 +20,7 @@ def test_the_wheel_holds_only_kdet_and_trains(tmp_path):
     script = """
 import sys, kdet
 run = kdet.train("retinanet", sys.argv[1], preset="small", weights=sys.argv[2], epochs=1)
-print(sys.modules["kdet.pipelines.train"].__file__, run.folder)
+print(sys.modules["kdet.pipelines.training.train"].__file__, run.folder)
 """
     data = write_voc(tmp_path / "data", scenes())
     module, folder = python(

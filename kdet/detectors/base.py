@@ -1,9 +1,9 @@
 """The base class of every detector."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -11,25 +11,30 @@ from keras import ops
 
 from kdet.augment.base import Augmentation
 from kdet.augment.recipes import augmentation_layers
-from kdet.detectors.checks import check_batch
+from kdet.backend import compiling, cpu, distribution, processor
+from kdet.backend import precision as precisions
+from kdet.detectors.batch_checks import check_batch
 from kdet.detectors.multi_scale import SizeSwitch, resized, scaled_size
-from kdet.detectors.precision import computing_in, resolve_precision, set_precision
 from kdet.errors import InputError
 from kdet.ops.boxes import area, clip
 from kdet.ops.indexing import gather
 from kdet.ops.nms import suppress, top_candidates
-from kdet.ops.pairing import call_paired, paired_terms
-from kdet.ops.replicas import Ratio, compiled_in_replica, global_share, replica_count
+from kdet.ops.replicas import Ratio, global_share, replica_count
 from kdet.ops.types import PADDING, Batch, Tensor, images_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 named a dense detector's parts by its constructor's short options
+LIMITS = ("score_threshold", "nms_threshold", "max_detections", "max_candidates")
+
+# For each output of a layer: where it is, and what it is. For a class, that is its name, and for
+# anything else it is not a string.
+Channels = list[tuple[Hashable, Hashable]]
 
 
 class Detector(keras.Model):
     """A functional network, and what it takes to train it with `fit` and read boxes from it.
 
     A family supplies `loss_terms` and `candidates`. This class augments, logs the named losses,
-    suppresses and serialises.
+    suppresses and serialises. A setting that is assigned later takes effect at the next call.
 
     `x` is RGB [B, H, W, 3] in 0 to 255. `y` is a dict of "boxes" [B, M, 4] in the pixels of `x` and
     "labels" [B, M], padded with -1, and optionally the flags "crowd" and "difficult" [B, M].
@@ -47,23 +52,31 @@ class Detector(keras.Model):
         precision: Of the training step.
         inference_precision: float32 gives the same boxes through every interface. The others are
             faster where the hardware has them, and move boxes and scores a little.
-        max_candidates: How many pairs of box and class enter non-maximum suppression.
-        trained_on: Keys of the training images, separated by spaces, so that evaluation can
-            tell when it meets one.
+        **limits: Any of `LIMITS`, in place of the family's defaults.
     """
 
-    # Names of constructor arguments kept as attributes. A subclass lists only those that it adds.
-    saved_settings: ClassVar[str] = (
-        "name class_names image_size resize tile multi_scale augmentation precision "
-        "inference_precision score_threshold nms_threshold max_detections max_candidates "
-        "trained_on"
+    # The constructor arguments that are kept as attributes.
+    saved_settings: ClassVar[tuple[str, ...]] = (
+        *("name", "class_names", "image_size", "resize", "tile", "multi_scale", "augmentation"),
+        *("precision", "inference_precision", *LIMITS),
     )
     loss_names: ClassVar[tuple[str, ...]]
     size_multiple: ClassVar[int] = 32
-    learns_from_image_labels: ClassVar[bool] = False
-    needs_proposals: ClassVar[bool] = False
-    enough_anchor_recall: float = 0.98  # below it, anchors are worth fitting to the data
+    score_threshold = 0.05
+    nms_threshold = 0.5
+    max_detections = 100
+    max_candidates = 3000  # pairs of box and class that enter suppression
+
+    # What a family tells the pipelines about itself.
+    search_size = 0  # the longer side at which selective search sees a picture, if it needs that
+    max_proposals = 0  # that it takes for each picture
     parents: Sequence[int] = ()  # of each class, if classes form a tree
+    learns_from_image_labels: ClassVar[bool] = False
+    boxes_need_a_kept_class: ClassVar[bool] = False  # or new classes also bring new anchors
+    backbone_name = ""  # of its layer in the network, if it is one
+
+    trained_on = ""  # keys of images, for evaluation. The detector only saves and restores them
+    _has_changed = False  # since the training step was made
 
     def __init__(
         self,
@@ -75,46 +88,45 @@ class Detector(keras.Model):
         multi_scale: Sequence[int] = (),
         augmentation: Sequence[Augmentation] | None = None,
         precision: str = "auto",
-        score_threshold: float = 0.05,
-        nms_threshold: float = 0.5,
-        max_detections: int = 100,
-        max_candidates: int = 3000,
-        trained_on: str = "",
-        name: str | None = None,
         inference_precision: str = "float32",
+        name: str | None = None,
+        **limits: Any,
     ) -> None:
         # `compile` reads this policy to add loss scaling. Autocasting would round coordinates.
-        super().__init__(name=name, dtype=resolve_precision(precision), autocast=False)
+        super().__init__(name=name, dtype=precisions.resolved(precision), autocast=False)
         names = [str(class_name) for class_name in class_names]
         if isinstance(class_names, str) or not names or len(set(names)) < len(names):
             raise InputError(f"class_names must be a list of distinct names, not {class_names!r}")
-        size = self._checked_size(image_size)
         for side in multi_scale:
             self._checked_size(side)
         if resize not in ("letterbox", "stretch"):
             raise InputError(f"unknown resize {resize!r}; use letterbox or stretch")
-        if tile and self.needs_proposals:
-            raise InputError("tiles are not for models that need selective search")
-        set_precision(network, "float32")
+        for key, value in limits.items():
+            if key not in LIMITS:
+                raise TypeError(f"{type(self).__name__} has no argument {key!r}")
+            setattr(self, key, value)
+        if processor.is_slow_on_one_image() and cpu.is_in_use():
+            processor.warn_of_slow_kernels()
+        precisions.set_policy(network, "float32")
         self.network = network
         self.class_names = names
-        self.image_size = size
+        self.image_size = self._checked_size(image_size)
         self.resize = resize
         self.tile = tuple(np.broadcast_to(tile, 2).tolist()) if tile else None
         self.multi_scale = list(multi_scale)
         self.augmentation = augmentation_layers() if augmentation is None else list(augmentation)
         self.precision = precision
-        self.score_threshold = score_threshold
-        self.nms_threshold = nms_threshold
-        self.max_detections = max_detections
-        self.max_candidates = max_candidates
-        self.trained_on = trained_on
-        self.loss_means = [
-            keras.metrics.Mean(name=term, dtype="float32") for term in self.loss_names
-        ]
-        self._compiled: dict[str, Callable[[Any], Any]] = {}
         self.predict_in(inference_precision)
+        self.loss_means = [keras.metrics.Mean(name=n, dtype="float32") for n in self.loss_names]
         self.built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self.saved_settings and hasattr(self, "loss_means"):
+            compiling.forget(self)
+            self.predict_function: Any = None
+            self.test_function: Any = None
+            self._has_changed = True  # a running `fit` still needs its `train_function`
 
     def loss_terms(self, batch: Batch, training: bool) -> Mapping[str, Tensor | Ratio]:
         """Forward, assign and score. For each of `loss_names`: a float32 mean over the images,
@@ -132,40 +144,35 @@ class Detector(keras.Model):
         """The constructor arguments that choose this box loss, and the rest of the loss `like`."""
         raise NotImplementedError
 
-    def output_channels(self) -> dict[str, list[tuple[Hashable, Hashable]]]:
-        """For each layer whose size depends on the classes, what each output is: where, and what.
+    def loss_settings(self) -> Any:
+        """Something with this detector's `box_loss` and `box_weight`, to pass as `like`."""
+        return self
 
-        The "what" of a class's output is its name, and that of any other is not a string.
-        """
+    def output_channels(self) -> dict[str, Channels]:
+        """For each layer whose size depends on the classes."""
         raise NotImplementedError
+
+    def successor(self, class_names: Sequence[str], **changes: Any) -> Self:
+        """A detector with new weights, for training to go on from this one's."""
+        return self.rebuilt(class_names=list(class_names), **changes)
+
+    def rebuilt(self, **changes: Any) -> Self:
+        """A detector with the same settings, except for `changes`, and new weights."""
+        return self.from_config(self.get_config() | keras.saving.serialize_keras_object(changes))
 
     def freeze_stages(self, stages: int) -> None:
         """Freeze the backbone up to its map of stride 2 ** `stages`, and train the rest."""
         raise NotImplementedError
 
     def keep_up_to(self, detections: int) -> None:
-        """Set `max_detections`, and raise the caps before it to suit. Call it before `compile`."""
+        """Set `max_detections`, and raise the caps before it to suit."""
         self.max_detections = detections
         self.max_candidates = max(self.max_candidates, 10 * detections)
-        self._forget_traces()
 
     def predict_in(self, precision: str) -> None:
         """Set `inference_precision`."""
-        resolve_precision(precision)
+        precisions.resolved(precision)
         self.inference_precision = precision
-        self._forget_traces()
-
-    def _forget_traces(self) -> None:
-        self.predict_function: Any = None
-        self._compiled.clear()
-
-    def anchor_sizes(self) -> np.ndarray | None:
-        """Widths and heights [n, 2] of the anchors at `image_size`, if there are any."""
-        return None
-
-    def fit_anchors(self, sizes: np.ndarray) -> None:
-        """Replace the anchors with as many that suit boxes of `sizes` [n, 2] better, if found."""
-        raise NotImplementedError
 
     def training_sizes(self) -> list[tuple[int, int]]:
         """Smallest first. Training images are best supplied at the last."""
@@ -176,34 +183,34 @@ class Detector(keras.Model):
         if self.optimizer is not None and not self.optimizer.built:
             # TensorFlow traces a step twice if that step creates variables.
             self.optimizer.build(self.trainable_variables)
-        if not self.multi_scale:
-            super().make_train_function(force)
-        elif force or self.train_function is None:
-            self.train_function: Any = SizeSwitch(self.training_sizes(), self._new_train_function)
+        if force or self._has_changed or self.train_function is None:
+            self._has_changed, sizes = False, self.training_sizes()
+            new = self._new_train_function
+            self.train_function: Any = SizeSwitch(sizes, new) if self.multi_scale else new()
+
+    def make_test_function(self, force: bool = False) -> None:
+        with self._as_new_function("test_step"):
+            super().make_test_function(force)
 
     def _new_train_function(self) -> Callable[..., Any]:
-        # JAX caches by function, so each needs a function object of its own.
-        self.train_step: Any = partial(self.train_step)
-        super().make_train_function(force=True)
-        del self.train_step
+        with self._as_new_function("train_step"):
+            super().make_train_function(force=True)
         return self.train_function
+
+    @contextmanager
+    def _as_new_function(self, method: str) -> Iterator[None]:
+        """JAX would reuse its old trace of the same function, with the old settings in it."""
+        setattr(self, method, partial(getattr(self, method)))
+        yield
+        delattr(self, method)
 
     def shortlist(self, inputs: Any) -> dict[str, Tensor]:
         """The best "boxes", "scores" and "labels" [B, N], clipped and sorted but not suppressed."""
         size = self._checked_size(images_of(inputs).shape[1:3])
         inputs = keras.tree.map_structure(lambda x: ops.cast(x, "float32"), inputs)
-        precision = resolve_precision(self.inference_precision)
-        with nullcontext() if precision == "float32" else computing_in(self.network, precision):
-            best = top_candidates(*call_paired(self.candidates, inputs), self.max_candidates)
+        with precisions.computing_in(self.network, precisions.resolved(self.inference_precision)):
+            best = top_candidates(*self.candidates(inputs), self.max_candidates)
         return {**best, "boxes": clip(best["boxes"], *size)}
-
-    def on_batch(self, method: str, inputs: Any) -> Any:
-        """Run a method, such as "shortlist", compiled and into NumPy, like `predict_on_batch`."""
-        key = f"{method} {[tuple(x.shape[1:]) for x in keras.tree.flatten(inputs)]}"
-        if key not in self._compiled:
-            # Holding the bound method, not the model, keeps it out of this one's layers.
-            self._compiled[key] = _Method(self, method).predict_on_batch
-        return self._compiled[key](inputs)
 
     def call(self, inputs: Any, training: bool = False) -> dict[str, Tensor]:
         """Padded "boxes" [B, D, 4], "scores" and "labels" [B, D], and their "count" [B].
@@ -254,11 +261,11 @@ class Detector(keras.Model):
             batch = Batch.from_xy(x, y)
             if training:
                 batch = self.augmented(batch)
-            with computing_in(self.network, self.dtype_policy.name):
-                terms = paired_terms(lambda rows: self.loss_terms(rows, training), batch)
+            with precisions.computing_in(self.network, self.dtype_policy.name):
+                terms = self.loss_terms(batch, training)
             return terms, sum((ops.cast(cost, "float32") for cost in self.network.losses), 0.0)
 
-        terms, penalty = compiled_in_replica(forward)(x, y)
+        terms, penalty = distribution.compiled_in_replica(forward)(x, y)
         shares = [global_share(terms[name]) for name in self.loss_names]
         for mean, share in zip(self.loss_means, shares, strict=True):
             mean.update_state(share * replica_count(), sample_weight=ops.shape(images_of(x))[0])
@@ -286,29 +293,19 @@ class Detector(keras.Model):
         return height, width
 
     def get_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = {"format_version": FORMAT_VERSION}
-        for ancestor in reversed(type(self).__mro__):
-            for name in vars(ancestor).get("saved_settings", "").split():
-                value = getattr(self, name)
-                value = value.tolist() if isinstance(value, np.ndarray) else value
-                config[name] = list(value) if isinstance(value, list | tuple) else value
+        config: dict[str, Any] = {"format_version": FORMAT_VERSION, "trained_on": self.trained_on}
+        for name in self.saved_settings:
+            value = getattr(self, name)
+            value = value.tolist() if isinstance(value, np.ndarray) else value
+            config[name] = list(value) if isinstance(value, list | tuple) else value
         return keras.saving.serialize_keras_object(config)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Detector":
+    def from_config(cls, config: dict[str, Any]) -> Self:
         config = dict(config)
         if (version := config.pop("format_version")) > FORMAT_VERSION:
             raise InputError(f"the model has format version {version}; upgrade kdet to open it")
-        return cls(**keras.saving.deserialize_keras_object(config))
-
-
-class _Method(keras.Model):
-    """Lets Keras compile a detector's method in the way that suits the backend and device."""
-
-    def __init__(self, detector: Detector, method: str) -> None:
-        super().__init__(name=method, autocast=False)
-        self.detector = detector
-        self.built = True
-
-    def call(self, inputs: Any) -> Any:
-        return call_paired(getattr(self.detector, self.name), inputs)
+        trained_on = config.pop("trained_on", "")
+        detector = cls(**keras.saving.deserialize_keras_object(config))
+        detector.trained_on = trained_on
+        return detector

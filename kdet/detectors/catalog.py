@@ -6,11 +6,13 @@ from typing import Any
 from kdet.augment.base import Augmentation
 from kdet.augment.recipes import augmentation_layers
 from kdet.detectors.base import Detector
+from kdet.detectors.dense.assigners import AdaptiveAssigner
+from kdet.detectors.dense.layouts import PyramidAnchors
+from kdet.detectors.dense.retinanet import RetinaNet
+from kdet.detectors.dense.ssd import SSD
 from kdet.detectors.regions.fast_rcnn import FastRCNN
 from kdet.detectors.regions.faster_rcnn import PAPER_ANCHORS, FasterRCNN, FasterRCNNFPN
 from kdet.detectors.regions.rcnn import RCNN, RIDGE
-from kdet.detectors.retinanet import RetinaNet
-from kdet.detectors.ssd import SSD
 from kdet.detectors.yolo import designs
 from kdet.detectors.yolo.base import OWN_BOX_LOSS
 from kdet.detectors.yolo.v1 import YoloV1
@@ -20,7 +22,11 @@ from kdet.detectors.yolo.v9000 import Yolo9000
 from kdet.errors import InputError
 from kdet.losses.focal import FocalLoss
 from kdet.losses.multitask import MultiTaskLoss
+from kdet.networks.heads import SharedTowers
+from kdet.networks.necks import FeaturePyramid
 from kdet.ops.anchors import anchor_shapes
+
+FINE_TUNING_RATE = 5e-4  # at most, since a detector given as weights may lack the preset's norms
 
 
 @dataclass(frozen=True)
@@ -41,12 +47,19 @@ class Preset:
     # The size that pretrained kernels get under AdamW; smaller ones learn faster. This is about
     # that of every layer in timm's `a1` ResNets.
     kernel_rms: float = 0.24
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # for the detector's constructor
+    defining: tuple[str, ...] = ()  # those of them that a detector given as weights must share
+    augmenting: dict[str, Any] = field(default_factory=dict)  # for `augmentation_layers`
+    recipes: tuple[str, ...] = ("one stage",)  # how `kdet train` can train it, the default first
 
     def augmentation(self, **changes: Any) -> list[Augmentation]:
-        """`changes` are arguments of `augmentation_layers`."""
         changes.setdefault("mosaic", self.mosaic)
-        return augmentation_layers(ssd=self.detector is SSD, **changes)
+        return augmentation_layers(**self.augmenting | changes)
+
+    def can_start_from(self, start: Detector) -> bool:
+        if type(start) is not self.detector:
+            return False
+        return all(getattr(start, key) == self.options[key] for key in self.defining)
 
 
 def _presets(paper: Preset, summary: str, **changes: Any) -> dict[str, Preset]:
@@ -65,14 +78,16 @@ _V2 = Preset(
     YoloV2, "passthrough, five anchors", "darknet19", 416, 5e-4, designs.v2, multi_scale=True
 )
 _V1 = Preset(YoloV1, "7x7 grid, two dense layers", "extraction", 448, 5e-5, designs.v1)
-_FAST = Preset(
-    FastRCNN,
-    "RoI max pooling, 4,096 wide",
-    "vgg16",
-    800,
-    5e-5,
-    box_loss="smooth_l1",
+_FAST = Preset(FastRCNN, "RoI max pooling, 4,096 wide", "vgg16", 800, 5e-5, box_loss="smooth_l1")
+_FASTER = replace(
+    _FAST,
+    detector=FasterRCNN,
+    summary="RPN with nine anchors",
+    recipes=("one stage", "alternating"),
 )
+_FPN = replace(_FASTER, detector=FasterRCNNFPN, summary="P2 to P6, RoI align", backbone="resnet50")
+_RCNN = Preset(RCNN, "227 px crops, SVMs, ridge regression", "alexnet", 512, 5e-5, box_loss=RIDGE)
+_RETINANET = Preset(RetinaNet, "256 wide, four-layer towers", "resnet50", 640, 2e-4)
 _LIGHT_HEAD = {"width": 128, "head_width": 256, "dropout": 0.0, "regions_per_image": 64}
 _LIGHT_RPN = {"training_proposals": 256, "max_proposals": 128}
 _LIGHT_SEARCH = {"search_size": 320, "max_proposals": 600}
@@ -80,16 +95,9 @@ _LIGHT_SEARCH = {"search_size": 320, "max_proposals": 600}
 
 def _ssd(size: int) -> dict[str, Preset]:
     options = {"design": size, "resize": "stretch"}
+    paper = Preset(SSD, "dilated conv6, extra layers", "vgg16", size, 1e-4, box_loss="smooth_l1")
     return _presets(
-        Preset(
-            SSD,
-            "dilated conv6, extra layers",
-            "vgg16",
-            size,
-            1e-4,
-            box_loss="smooth_l1",
-            options=options,
-        ),
+        replace(paper, options=options, defining=("design",), augmenting={"ssd": True}),
         "extra layers half as wide",
         backbone="mobilenetv3",
         image_size=size,
@@ -99,15 +107,7 @@ def _ssd(size: int) -> dict[str, Preset]:
 
 MODELS: dict[str, dict[str, Preset]] = {
     "retinanet": _presets(
-        Preset(
-            RetinaNet,
-            "256 wide, four-layer towers",
-            "resnet50",
-            640,
-            2e-4,
-            kernel_rms=0.06,
-            box_loss="smooth_l1",
-        ),
+        replace(_RETINANET, kernel_rms=0.06, box_loss="smooth_l1"),
         "64 wide, two-layer towers, ATSS",
         learning_rate=1.5e-3,
         kernel_rms=0.24,
@@ -115,8 +115,13 @@ MODELS: dict[str, dict[str, Preset]] = {
         box_weight=2.0,
         loss=MultiTaskLoss(FocalLoss(alpha=None), iou_targets=True),
         crop=256,
-        options={"width": 64, "depth": 2, "tower_norm": True, "nms_threshold": 0.6}
-        | {"atss": True, "anchor_size": 40.0, "anchor_scales": (1.0,), "anchor_ratios": (1.0,)},
+        options={
+            "neck": FeaturePyramid(width=64),
+            "head": SharedTowers(depth=2, norm=True),
+            "anchors": PyramidAnchors(size=40.0, scales=(1.0,), ratios=(1.0,)),
+            "assigner": AdaptiveAssigner(),
+            "nms_threshold": 0.6,
+        },
     ),
     "ssd300": _ssd(300),
     "ssd512": _ssd(512),
@@ -165,14 +170,7 @@ MODELS: dict[str, dict[str, Preset]] = {
         design=designs.spp_light,
     ),
     "rcnn": _presets(
-        Preset(
-            RCNN,
-            "227 px crops, SVMs, ridge regression",
-            "alexnet",
-            512,
-            5e-5,
-            box_loss=RIDGE,
-        ),
+        replace(_RCNN, recipes=("linear heads",)),
         "the same, 64 px crops, 256 wide",
         options=_LIGHT_HEAD
         | _LIGHT_SEARCH
@@ -185,7 +183,7 @@ MODELS: dict[str, dict[str, Preset]] = {
         options=_LIGHT_HEAD | _LIGHT_SEARCH | {"max_proposals": 1200},
     ),
     "faster-rcnn": _presets(
-        replace(_FAST, detector=FasterRCNN, summary="RPN with nine anchors"),
+        _FASTER,
         "the same, 256 wide",
         image_size=480,
         options=_LIGHT_HEAD
@@ -197,14 +195,7 @@ MODELS: dict[str, dict[str, Preset]] = {
         },
     ),
     "faster-rcnn-fpn": _presets(
-        Preset(
-            FasterRCNNFPN,
-            "P2 to P6, RoI align",
-            "resnet50",
-            640,
-            2e-4,
-            box_loss="smooth_l1",
-        ),
+        replace(_FPN, image_size=640, learning_rate=2e-4),
         "64 wide, with a head of 256",
         options=_LIGHT_HEAD
         | _LIGHT_RPN
@@ -223,3 +214,14 @@ def find_preset(model: str, preset: str) -> Preset:
     if preset not in MODELS[model]:
         raise InputError(f"unknown preset {preset!r}; use {', '.join(MODELS[model])}")
     return MODELS[model][preset]
+
+
+def pace_for(model: str, preset: str, start: Detector | None) -> tuple[float, float]:
+    """The learning rate at batch 8, and the size of kernels that goes with it."""
+    chosen, paper, small = (find_preset(model, name) for name in (preset, "paper", "small"))
+    if start is None:
+        return chosen.learning_rate, chosen.kernel_rms
+    # A detector given as weights brings its own network, whatever the preset.
+    if start.backbone_name == paper.backbone:
+        return paper.learning_rate, paper.kernel_rms
+    return min(chosen.learning_rate, FINE_TUNING_RATE), small.kernel_rms

@@ -10,8 +10,7 @@ from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.losses.smooth_l1 import SmoothL1Loss
-from kdet.networks.backbones import freeze_stages
-from kdet.ops.coding import UNIT_WEIGHTS, Weights
+from kdet.networks.backbones.stages import freeze_stages
 from kdet.ops.types import Tensor
 
 
@@ -19,7 +18,6 @@ class MultiTaskDetector(Detector):
     """Its network has a layer named `backbone_name`, and gives class logits and box deltas."""
 
     loss_names: ClassVar[tuple[str, ...]] = ("class_loss", "box_loss")
-    delta_weights: ClassVar[Weights] = UNIT_WEIGHTS
     smooth_l1_beta: ClassVar[float] = 1 / 9
     has_background: ClassVar[bool] = False  # a softmax with it in column 0, and not sigmoids
 
@@ -54,6 +52,9 @@ class MultiTaskDetector(Detector):
             box_loss, loss = loss.box_loss, type(like).from_config(like.get_config())
             loss.box_loss, loss.box_weight = box_loss, weight
         return {"loss": loss}
+
+    def loss_settings(self) -> MultiTaskLoss:
+        return self.objective
 
     def get_backbone(self) -> keras.Model:
         return self.network.get_layer(self.backbone_name)

@@ -8,10 +8,10 @@ import keras
 import numpy as np
 from keras.tree import map_structure
 
-from kdet.detectors.checks import check_batch
+from kdet.detectors.batch_checks import check_batch
 from kdet.errors import InputError
+from kdet.evaluation.class_tree import lifted
 from kdet.evaluation.metrics import find_metric
-from kdet.evaluation.names import lifted
 from kdet.evaluation.types import Detections, Truth, box_areas
 
 ARRAY_BATCH_SIZE = 8
@@ -34,25 +34,24 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         self.metric = find_metric(metric)
         self.every = every
 
-    def is_due(self, epoch: int) -> bool:
-        return is_due(epoch, self.every, self.params["epochs"])
-
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        if logs is None or not self.is_due(epoch):
-            return
+        if logs is not None and is_due(epoch, self.every, self.params["epochs"]):
+            logs.update(self.measure(self.model))
+
+    def measure(self, model: keras.Model) -> dict[str, float]:
         pairs: list[tuple[Truth, Detections]] = []
         rows = 0
         for x, y in self._batches():
-            check_batch(x, y, len(self.model.class_names))
+            check_batch(x, y, len(model.class_names))
             # A short last batch is filled up with repeats, since each new shape is a compilation.
             rows = max(rows, len(y["labels"]))
-            pairs += _unpad(y, self.model.predict_on_batch(_filled(x, rows)))
+            pairs += _unpad(y, model.predict_on_batch(_filled(x, rows)))
         if not pairs:
             raise InputError("the validation data is empty, or a generator that is used up")
         truths, detections = zip(*pairs, strict=True)
-        found = lifted(detections, truths, self.model.parents, self.model.nms_threshold)
-        figures = self.metric(truths, found, self.model.class_names)
-        logs.update({f"val_{name}": figures[name] or 0.0 for name in ("AP", "AP50")})
+        found = lifted(detections, truths, model.parents, model.nms_threshold)
+        figures = self.metric(truths, found, model.class_names)
+        return {f"val_{name}": figures[name] or 0.0 for name in ("AP", "AP50")}
 
     def _batches(self) -> Iterable[tuple[Any, Mapping[str, Any]]]:
         if not (isinstance(self.data, tuple) and isinstance(self.data[-1], Mapping)):

@@ -31,18 +31,6 @@ class Detections(NamedTuple):
     def select(self, rows: np.ndarray | slice) -> "Detections":
         return Detections(*(field[rows] for field in self))
 
-    def suppressed(self, iou_threshold: float) -> "Detections":
-        """What greedy NMS keeps within each class, best first. Ties keep their order."""
-        import cv2
-
-        found = self.select(np.argsort(-self.scores, kind="stable"))
-        xywh = np.hstack([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]])
-        kept = [np.zeros(0, int)]
-        for rows in rows_by_label(found.labels).values():
-            ranks = list(range(len(rows), 0, -1))
-            kept.append(rows[cv2.dnn.NMSBoxes(xywh[rows].tolist(), ranks, 0, iou_threshold)])
-        return found.select(np.sort(np.concatenate(kept)))
-
 
 Table = TypeVar("Table", Truth, Detections)
 

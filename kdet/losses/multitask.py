@@ -14,12 +14,13 @@ from kdet.losses.iou import CIoULoss, DIoULoss, GIoULoss, IoULoss, OverlapLoss
 from kdet.losses.smooth_l1 import SmoothL1Loss
 from kdet.losses.softmax import SoftmaxLoss
 from kdet.ops.boxes import iou_and_union
-from kdet.ops.coding import UNIT_WEIGHTS, Weights, decode, encode
+from kdet.ops.coding import PLAIN_DELTAS, Coder
 from kdet.ops.replicas import Ratio
 from kdet.ops.sampling import hard_negatives
 from kdet.ops.types import ANY_BOX, Tensor, Unmatched
 
-LEAST_FIT = 0.1  # or boxes that miss would have no loss, and missing them all would be a minimum
+# Without this floor, a box that misses would have no loss, so the model could learn to miss all.
+LEAST_FIT = 0.1
 
 BOX_LOSSES: dict[str, Callable[[], keras.losses.Loss]] = {
     "smooth_l1": partial(SmoothL1Loss, beta=1 / 9),
@@ -36,6 +37,10 @@ def box_loss_named(name: str) -> keras.losses.Loss:
     if name not in BOX_LOSSES:
         raise InputError(f"unknown box loss {name!r}; use {', '.join(BOX_LOSSES)}")
     return BOX_LOSSES[name]()
+
+
+def _fit(truth: Tensor, boxes: Tensor) -> Tensor:
+    return ops.maximum(iou_and_union(truth, boxes)[0], LEAST_FIT)
 
 
 @keras.saving.register_keras_serializable("kdet")
@@ -96,15 +101,15 @@ class MultiTaskLoss(keras.losses.Loss):
         truth: Tensor,
         deltas: Tensor,
         anchors: Tensor,
-        weights: Weights = UNIT_WEIGHTS,
+        coder: Coder = PLAIN_DELTAS,
+        quality: Tensor = None,
     ) -> dict[str, Ratio]:
         """The terms, from true boxes and from deltas against `anchors`."""
         if isinstance(self.box_loss, OverlapLoss):
-            return self.ratios(labels, logits, truth, decode(deltas, anchors, weights))
-        fit = None
-        if self.iou_targets:
-            fit = iou_and_union(truth, decode(deltas, anchors, weights))[0]
-        return self.ratios(labels, logits, encode(truth, anchors, weights), deltas, fit)
+            return self.ratios(labels, logits, truth, coder.decode(deltas, anchors), quality)
+        if quality is None and self.iou_targets:
+            quality = _fit(truth, coder.decode(deltas, anchors))
+        return self.ratios(labels, logits, coder.encode(truth, anchors), deltas, quality)
 
     def ratios(self, *parts: Tensor) -> dict[str, Ratio]:
         """The terms of the whole batch, from the arguments of `image_sums`."""
@@ -112,26 +117,26 @@ class MultiTaskLoss(keras.losses.Loss):
         return {name: Ratio(ops.sum(values), divisor) for name, values in sums.items()}
 
     def image_sums(
-        self, labels: Tensor, logits: Tensor, true_boxes: Tensor, boxes: Tensor, fit: Tensor = None
+        self, labels: Tensor, logits: Tensor, truth: Tensor, boxes: Tensor, quality: Tensor = None
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The two weighted terms, [B] each, and what their sums are to be divided by.
 
-        `fit` is each row's IoU, for `iou_targets` where the boxes are not corners.
+        A positive's `quality` is its class target, and its weight in the box loss and the count.
         """
         positive = labels >= 0
         # Replace unused boxes before the loss: masking after it would let NaN into gradients.
-        true_boxes, boxes = (
-            ops.where(positive[..., None], b, ANY_BOX) for b in (true_boxes, boxes)
-        )
+        unused = ANY_BOX if boxes.shape[-1] == 4 else 0.0
+        truth, boxes = (ops.where(positive[..., None], b, unused) for b in (truth, boxes))
         worth = ops.cast(positive, logits.dtype)
         columns = np.arange(logits.shape[-1], dtype="int32") - int(self.has_background)
         targets = ops.cast(ops.equal(labels[..., None], columns), logits.dtype)
-        if self.iou_targets:
-            fit = iou_and_union(true_boxes, boxes)[0] if fit is None else fit
-            worth *= ops.maximum(ops.stop_gradient(fit), LEAST_FIT)
+        if quality is None and self.iou_targets:
+            quality = _fit(truth, boxes)
+        if quality is not None:
+            worth = ops.where(positive, ops.stop_gradient(quality), 0.0)
             targets *= worth[..., None]
         class_rows = self.class_loss.call(targets, logits)
-        box_rows = self.box_loss.call(true_boxes, boxes)
+        box_rows = self.box_loss.call(truth, boxes)
 
         counted = labels > int(Unmatched.IGNORED)
         if self.negatives_per_positive:

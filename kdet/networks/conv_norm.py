@@ -5,8 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kdet.networks.depthwise import depthwise_for_training
-from kdet.ops.fusing import on_tensorflow_cpu
+from kdet.backend import cpu
 from kdet.ops.types import Tensor
 
 EPSILON = 1e-5  # PyTorch's and Darknet's; Keras defaults to 1e-3
@@ -73,9 +72,10 @@ class ConvNorm(keras.layers.Layer):
         kernel = ops.cast(kernel, self.compute_dtype)
         if depthwise := 1 < self.groups == inputs.shape[-1]:
             kernel = ops.reshape(kernel, (self.size, self.size, self.groups, -1))
-            usual = self.filters == self.groups and 2 * self.padding + 1 == self.size
-            if training and self.trainable and usual and on_tensorflow_cpu():
-                return depthwise_for_training(inputs, kernel, self.stride)
+            if training and self.trainable:
+                outputs = cpu.depthwise_for_training(inputs, kernel, self.stride, self.padding)
+                if outputs is not None:
+                    return outputs
         same = self.stride == 1 and 2 * self.padding + 1 == self.size
         if self.padding and not same:
             side = (self.padding, self.padding)

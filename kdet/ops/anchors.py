@@ -12,14 +12,14 @@ def anchor_shapes(sides: Sequence[float], ratios: Sequence[float]) -> np.ndarray
 
 
 def anchor_grid(
-    image_size: tuple[int, int], stride: int, shapes: np.ndarray, torchvision: bool = False
+    image_size: tuple[int, int], stride: int, shapes: np.ndarray, on_corners: bool = False
 ) -> np.ndarray:
     """`shapes` centred on every cell, as [A, 4] in the order row, column, shape.
 
-    `torchvision` puts them on the cells' corners, and rounds the spacing and the sizes as it does.
+    `on_corners` puts them on the cells' corners, and rounds spacing and sizes, as torchvision does.
     """
     cells = [math.ceil(side / stride) for side in image_size]
-    if torchvision:
+    if on_corners:
         ys, xs = (np.arange(n) * (side // n) for n, side in zip(cells, image_size, strict=True))
         return boxes_around(xs, ys, 2 * np.round(shapes / 2))
     ys, xs = ((np.arange(n) + 0.5) * stride for n in cells)
@@ -27,11 +27,11 @@ def anchor_grid(
 
 
 def pyramid_anchors(
-    image_size: tuple[int, int], strides: Sequence[int], shapes: np.ndarray, torchvision: bool
+    image_size: tuple[int, int], strides: Sequence[int], shapes: np.ndarray, on_corners: bool
 ) -> list[np.ndarray]:
     """A grid for each stride, with an equal part of `shapes`."""
     levels = zip(strides, np.split(shapes, len(strides)), strict=True)
-    return [anchor_grid(image_size, *level, torchvision) for level in levels]
+    return [anchor_grid(image_size, *level, on_corners) for level in levels]
 
 
 def boxes_around(xs: np.ndarray, ys: np.ndarray, shapes: np.ndarray) -> np.ndarray:

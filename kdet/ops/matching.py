@@ -112,7 +112,8 @@ def match_adaptively(levels: Sequence[np.ndarray], batch: Batch, least_side: flo
 
     threshold = mean(iou) + ops.sqrt(mean(ops.square(iou - mean(iou))))
     claims = ops.where(holds, candidate * ops.relu(iou), 0.0)
-    # One departure: an object keeps its best claim even below that, or thin ones could have none.
+    # Unlike in the paper, every object keeps its best anchor, even below the threshold.
+    # Otherwise a thin object could end up with no anchor.
     threshold = ops.minimum(threshold, ops.max(claims, axis=2, keepdims=True))
     claims = ops.where(claims >= threshold, claims, 0.0)
     return match_by_overlap(claims, ops.cast(ignored >= 0.4, "float32"), EPSILON, EPSILON)

@@ -1,5 +1,7 @@
 """Exact greedy non-maximum suppression with static shapes, so that XLA compiles it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from keras import ops
 
@@ -10,21 +12,39 @@ from kdet.ops.types import PADDING, Tensor
 LEAST_TILE, GREATEST_TILE = 256, 1024
 
 
-def top_candidates(boxes: Tensor, scores: Tensor, count: int) -> dict[str, Tensor]:
-    """The `count` best pairs of box [B, A, 4] and class, by `scores` [B, A, K], best first.
-
-    `boxes` may also be [B, A, K, 4], one for each class.
-    """
+def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The `count` best of `scores` [B, A, K], best first, with the row and the class of each."""
     anchors, classes = scores.shape[1:]
     # The best pairs all belong to the best anchors, so two small sorts replace one huge one.
     _, rows = ops.top_k(ops.max(scores, axis=-1), min(count, anchors))
     pair_count = rows.shape[1] * classes
     pair_scores = ops.reshape(gather(scores, rows), (-1, pair_count))
     best, pairs = ops.top_k(pair_scores, min(count, pair_count))
-    rows, labels = gather(rows, pairs // classes), pairs % classes
+    return best, gather(rows, pairs // classes), pairs % classes
+
+
+def top_candidates(boxes: Tensor, scores: Tensor, count: int) -> dict[str, Tensor]:
+    """`best_pairs` with their `boxes`, which are [B, A, 4], or [B, A, K, 4] for each class."""
+    best, rows, labels = best_pairs(scores, count)
     if len(boxes.shape) == 4:
+        anchors, classes = scores.shape[1:]
         boxes, rows = ops.reshape(boxes, (-1, anchors * classes, 4)), rows * classes + labels
     return {"boxes": gather(boxes, rows), "scores": best, "labels": labels}
+
+
+def best_of_each_level(scores: Tensor, rows: Sequence[int], count: int) -> Tensor:
+    """`scores` [B, A, K], with 0 for all but the `count` best in each run of that many `rows`."""
+    levels = []
+    for level in ops.split(scores, np.cumsum(rows)[:-1].tolist(), axis=1):
+        least = best_pairs(level, count)[0][:, -1:, None]
+        levels.append(ops.where(level >= least, level, 0.0))
+    return ops.concatenate(levels, axis=1)
+
+
+def best_of_each_class(scores: Tensor, count: int) -> Tensor:
+    """`scores` [B, A, K], with 0 for all but the `count` best of each class."""
+    best, _ = ops.top_k(ops.swapaxes(scores, 1, 2), min(count, scores.shape[1]))
+    return ops.where(scores >= best[:, None, :, -1], scores, 0.0)
 
 
 def suppress(

@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 
 from kdet.ops.boxes import centre_and_size, clip
-from kdet.ops.coding import decode
+from kdet.ops.coding import PLAIN_DELTAS
 from kdet.ops.indexing import gather
 from kdet.ops.nms import suppress
 from kdet.ops.types import Tensor
@@ -29,7 +29,8 @@ def propose(
     parts = []
     for level, (anchors, logits, deltas) in enumerate(levels):
         best, rows = ops.top_k(ops.stop_gradient(logits), min(per_level, len(anchors)))
-        boxes = decode(gather(ops.stop_gradient(deltas), rows), ops.take(anchors, rows, axis=0))
+        chosen = gather(ops.stop_gradient(deltas), rows)
+        boxes = PLAIN_DELTAS.decode(chosen, ops.take(anchors, rows, axis=0))
         parts.append((best, clip(boxes, *image_size), ops.full_like(rows, level)))
     scores, boxes, groups = (ops.concatenate(part, axis=1) for part in zip(*parts, strict=True))
     if len(levels) > 1:

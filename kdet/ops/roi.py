@@ -1,6 +1,8 @@
 """Features of fixed size for regions of any size. Boxes [B, R, 4] are in image pixels."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from keras import ops
@@ -24,14 +26,14 @@ def roi_align(
     size: int = 7,
     samples: int = 2,
     aligned: bool = True,
-    in_pieces: bool = False,
+    apply: Callable[[Any, Any], Tensor] = operator.call,
 ) -> Tensor:
     """[B, R, size, size, C]: the mean of `samples` squared bilinear samples in each bin.
 
     Each box is read from the map [B, H, W, C] that `pyramid_levels` gives it. Beyond a cell from
     the map, samples are 0. `aligned=False` is the first published form, half a cell off.
 
-    `in_pieces` sums R bins at a time, whose samples stay in a CPU's cache. Its gradient is slow.
+    `apply(function, tables)` makes the sums. It may take the rows of the tables one at a time.
     """
     levels = pyramid_levels(boxes, strides)
 
@@ -59,7 +61,7 @@ def roi_align(
         return ops.matmul(ops.cast(ops.reshape(bins[1], (-1, 1, taps)), values.dtype), values)
 
     bins = [ops.reshape(x, (-1, regions * taps)) for x in (indices, weights)]
-    pooled = ops.map(weighted_sums, bins) if in_pieces else weighted_sums(bins)
+    pooled = apply(weighted_sums, bins)
     return ops.reshape(pooled, (-1, regions, size, size, channels))
 
 

@@ -1,20 +1,18 @@
-"""Whole Darknet models in and out."""
+"""Detectors from Darknet's files."""
 
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from kdet.detectors.base import Detector
 from kdet.detectors.yolo.base import Yolo
 from kdet.detectors.yolo.v1 import YoloV1
 from kdet.detectors.yolo.v2 import YoloV2
 from kdet.detectors.yolo.v3 import YoloV3
 from kdet.detectors.yolo.v9000 import Yolo9000
 from kdet.errors import InputError
-from kdet.reading import StrPath
-from kdet.weights.darknet_binary import WeightsFile, write_weights
-from kdet.weights.darknet_cfg import Cfg, cfg_text, read_cfg
-from kdet.weights.darknet_rewrite import rewritten
-from kdet.weights.wordtree import WordTree, read_names, read_tree, tree_text
+from kdet.storage.reading import StrPath
+from kdet.weights.darknet_binary import WeightsFile
+from kdet.weights.darknet_cfg import read_cfg
+from kdet.weights.wordtree import read_names, read_tree
 
 _BY_HEAD: dict[str, tuple[str, type[Yolo]]] = {
     "detection": ("yolov1", YoloV1),
@@ -65,21 +63,3 @@ def _find_tree(cfg: Path, stated: str) -> Path:
         if path.is_file():
             return path
     raise InputError(f"{cfg}: cannot find its tree {stated}; put that file beside the cfg")
-
-
-def write_darknet(model: Detector, folder: Path) -> None:
-    """Write model.cfg, model.weights, model.names and, for a class tree, model.tree."""
-    if not isinstance(model, Yolo):
-        raise InputError(f"{model.name} is not a YOLO model, so Darknet cannot run it")
-    if backbone := model.sections[0].get("backbone") and model.sections[0]["name"]:
-        raise InputError(f"Darknet cannot run the backbone {backbone}")
-    texts = {"names": "".join(" ".join(name.splitlines()) + "\n" for name in model.class_names)}
-    if model.parents:
-        texts["tree"] = tree_text(WordTree(model.class_names, list(model.parents)))
-    tree = "model.tree" if model.parents else None
-    sections, changed = rewritten(model.sections, model.network)
-    texts["cfg"] = cfg_text(Cfg(model.image_size, model.resize == "letterbox", sections, tree))
-    folder.mkdir()
-    for suffix, text in texts.items():
-        (folder / f"model.{suffix}").write_text(text, encoding="utf-8")
-    write_weights(folder / "model.weights", model.network, sections, model.image_size, changed)

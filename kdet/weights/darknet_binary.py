@@ -12,7 +12,7 @@ import numpy as np
 from kdet.errors import InputError
 from kdet.networks.darknet.graph import layer_name
 from kdet.networks.darknet.sections import Section, trace_shapes
-from kdet.reading import reading
+from kdet.storage.reading import reading
 
 _STATISTICS = ("gamma", "moving_mean", "moving_variance")
 

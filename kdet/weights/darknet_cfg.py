@@ -14,7 +14,7 @@ from kdet.networks.darknet.sections import (
     SectionError,
     trace_shapes,
 )
-from kdet.reading import numbered_lines, reading
+from kdet.storage.reading import numbered_lines, reading
 
 MAX_BYTES = 1 << 20
 MAX_LAYERS = 1000

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from kdet.networks.backbones.imagenet import PixelStatistics
 from kdet.networks.conv_norm import EPSILON, ConvNorm
 from kdet.networks.darknet.graph import layer_name
 from kdet.networks.darknet.sections import Section, Sections
-from kdet.networks.imagenet import PixelStatistics
 
 Values = dict[str, np.ndarray]  # a layer's weights by name, with their axes in Keras's order
 

@@ -9,8 +9,8 @@ times as fast, and a new head on those maps learns far more slowly.
 import keras
 import numpy as np
 
+from kdet.networks.backbones.resnet import RESNETS
 from kdet.networks.conv_norm import EPSILON, ConvNorm
-from kdet.networks.resnet import RESNETS
 
 LEAST_GAIN = 3.0  # about that of the stages in the `a1` ResNets, whose maps then have an RMS near 2
 
@@ -21,7 +21,10 @@ def amplify_weak_maps(backbone: keras.Model) -> None:
     A map is the sum of what its stage's norms add, so their gammas tell its size. ReLU lets a
     factor through, and the layers that read the map divide it out again.
     """
-    if backbone.name not in RESNETS:
+    if backbone.name not in RESNETS:  # a larger network, which may hold one
+        for part in backbone.layers:
+            if isinstance(part, keras.Model):
+                amplify_weak_maps(part)
         return
     layers = {layer.name: layer for layer in backbone.layers if isinstance(layer, ConvNorm)}
     if not layers or not all(layer.frozen_norm for layer in layers.values()):

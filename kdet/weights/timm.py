@@ -12,10 +12,10 @@ import safetensors
 import safetensors.numpy
 
 from kdet.errors import InputError
+from kdet.networks.backbones.imagenet import IMAGENET, PixelStatistics
 from kdet.networks.conv_norm import ConvNorm
 from kdet.networks.darknet.backbones import DARKNET53_BLOCKS
-from kdet.networks.imagenet import IMAGENET, PixelStatistics
-from kdet.reading import read_text, reading
+from kdet.storage.reading import read_text, reading
 from kdet.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)

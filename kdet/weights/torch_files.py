@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from kdet.errors import InputError
-from kdet.reading import StrPath
+from kdet.storage.reading import StrPath
 
 WRAPPERS = ("model", "state_dict", "model_state_dict")  # where training scripts keep the tensors
 LEGACY_HEADER = (0x1950A86A20F9469CFC6C, 1001)  # a magic number and a version

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kdet.detectors.base import Detector
+from kdet.detectors.dense.retinanet import RetinaNet
+from kdet.detectors.dense.ssd import SSD
 from kdet.detectors.regions.faster_rcnn import FasterRCNNFPN
-from kdet.detectors.retinanet import RetinaNet
-from kdet.detectors.ssd import SSD
 from kdet.errors import InputError
 from kdet.losses.multitask import MultiTaskLoss
-from kdet.networks.backbones import freeze_stages
+from kdet.networks.backbones.imagenet import PixelStatistics
+from kdet.networks.backbones.resnet import resnet
+from kdet.networks.backbones.stages import freeze_stages
+from kdet.networks.backbones.vgg import vgg16
 from kdet.networks.conv_norm import EPSILON
-from kdet.networks.imagenet import PixelStatistics
-from kdet.networks.resnet import resnet
-from kdet.networks.vgg import vgg16
-from kdet.reading import StrPath
+from kdet.storage.reading import StrPath
 from kdet.weights.coco_checkpoints import CATEGORIES, fetch_checkpoint
 from kdet.weights.tensors import Tensors
 from kdet.weights.torch_files import read_checkpoint

@@ -4,12 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
 from kdet.detectors.base import Detector
-from kdet.detectors.yolo.base import Yolo
-from kdet.errors import InputError
+from kdet.errors import InputError, listed
 from kdet.evaluation.names import pair_names
 
 log = logging.getLogger(__name__)
@@ -25,19 +23,16 @@ def kept_classes(source: Detector, target: Detector) -> dict[str, str]:
     return {name: source.class_names[index] for name, index in paired if index >= 0}
 
 
+def keeps_boxes(source: Detector | None, target: Detector) -> bool:
+    """Whether `target` predicts boxes with trained weights, which depend on its anchors."""
+    if source is None:
+        return False
+    return not target.boxes_need_a_kept_class or bool(kept_classes(source, target))
+
+
 def with_classes(source: Detector, class_names: Sequence[str], **options: Any) -> Detector:
     """`source` for other classes or settings. Output rows of classes that both have are kept."""
-    config = source.get_config() | {"class_names": list(class_names)}
-    if "prior_images" in config:
-        config["prior_images"] = 0  # its boxes are already trained
-    if list(class_names) != source.class_names and "parents" not in options:
-        if max(source.parents, default=-1) >= 0:
-            log.warning("The new classes are not those of the model's tree, so they form no tree")
-        config.pop("parents", None)
-    target = type(source).from_config(config | keras.saving.serialize_keras_object(options))
-    if isinstance(target, Yolo):
-        target.initialize_heads()
-
+    target = source.successor(class_names, **options)
     kept = kept_classes(source, target)
     old_channels, new_channels = source.output_channels(), target.output_channels()
     layers = ([layer for layer in m.network.layers if layer.weights] for m in (source, target))
@@ -60,10 +55,6 @@ def with_classes(source: Detector, class_names: Sequence[str], **options: Any) -
     new_names = [name for name in class_names if name not in kept]
     log.info(
         "Starting from the whole %s network. Classes that keep their weights: %s. New classes: %s",
-        *(source.name, _listed(list(kept)), _listed(new_names)),
+        *(source.name, listed(list(kept)), listed(new_names)),
     )
     return target
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8) or "none"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kdet.errors import InputError
-from kdet.reading import StrPath, numbered_lines
+from kdet.storage.reading import StrPath, numbered_lines
 
 
 class WordTree(NamedTuple):

@@ -1,17 +1,18 @@
 """Sampling, scoring and decoding regions, wherever they come from."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
 from keras import initializers, layers, ops
 
+from kdet.detectors.base import Channels
 from kdet.detectors.multitask import MultiTaskDetector
 from kdet.errors import InputError
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.losses.softmax import SoftmaxLoss
 from kdet.ops.boxes import area, clip
-from kdet.ops.coding import Weights, decode
+from kdet.ops.coding import WEIGHTED_DELTAS
 from kdet.ops.indexing import gather
 from kdet.ops.matching import match_by_overlap, matched_truth, overlaps
 from kdet.ops.replicas import uniform_rows
@@ -30,9 +31,10 @@ class RegionDetector(MultiTaskDetector):
         max_proposals: How many are kept of those found for an image.
     """
 
-    saved_settings = "regions_per_image max_proposals"
+    saved_settings = (*MultiTaskDetector.saved_settings, "regions_per_image", "max_proposals")
     size_multiple = 8
-    delta_weights: ClassVar[Weights] = (10.0, 10.0, 5.0, 5.0)
+    nms_threshold = 0.3
+    coder = WEIGHTED_DELTAS
     smooth_l1_beta = 1.0
     has_background = True
     background_iou: ClassVar[float] = 0.0  # below it, a region only fills a sample that is short
@@ -48,9 +50,7 @@ class RegionDetector(MultiTaskDetector):
         max_proposals: int,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            network, class_names, backbone_name, loss, **{"nms_threshold": 0.3, **kwargs}
-        )
+        super().__init__(network, class_names, backbone_name, loss, **kwargs)
         self.regions_per_image = regions_per_image
         self.max_proposals = max_proposals
         self.generator = keras.random.SeedGenerator()
@@ -62,7 +62,7 @@ class RegionDetector(MultiTaskDetector):
     def get_backbone(self) -> keras.Model:
         return self.network.get_layer("trunk").get_layer(self.backbone_name)
 
-    def output_channels(self) -> dict[str, list[tuple[Hashable, Hashable]]]:
+    def output_channels(self) -> dict[str, Channels]:
         names = (0, *self.class_names)
         return {
             "class_logits": [(0, name) for name in names],
@@ -73,6 +73,11 @@ class RegionDetector(MultiTaskDetector):
         if detections > self.max_detections:
             self.max_proposals = max(self.max_proposals, 2 * detections)
         super().keep_up_to(detections)
+
+    def use_selective_search(self, side: int) -> None:
+        if self.tile:
+            raise InputError("tiles are not for models that need selective search")
+        self.search_size = side
 
     def part(self, name: str, *inputs: Any, training: bool = False) -> Any:
         return self.network.get_layer(name)(*inputs, training=training)
@@ -159,7 +164,7 @@ class RegionDetector(MultiTaskDetector):
     def decoded(self, regions: Tensor, scores: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
         """Boxes [B, R, K, 4] and `scores` [B, R, K], which become 0 for padding."""
         deltas = ops.reshape(deltas[..., 4:], (-1, *scores.shape[1:], 4))
-        boxes = decode(deltas, regions[:, :, None], self.delta_weights)
+        boxes = self.coder.decode(deltas, regions[:, :, None])
         return boxes, ops.where((area(regions) > 0)[..., None], scores, 0.0)
 
 

@@ -19,9 +19,8 @@ class FastRCNN(PooledDetector):
         **kwargs: See `PooledDetector`, `RegionDetector` and `Detector`.
     """
 
-    saved_settings = "search_size"
+    saved_settings = (*PooledDetector.saved_settings, "search_size")
     background_iou = 0.1
-    needs_proposals = True
 
     def __init__(
         self,
@@ -32,7 +31,7 @@ class FastRCNN(PooledDetector):
     ) -> None:
         kwargs = {"regions_per_image": 64, "max_proposals": 2000, **kwargs}
         super().__init__(class_names, backbone, **kwargs)
-        self.search_size = search_size
+        self.use_selective_search(search_size)
 
     def loss_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         proposals = self.given_proposals(batch.proposals)

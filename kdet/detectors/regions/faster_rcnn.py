@@ -7,13 +7,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from kdet.anchor_fit import coverage
+from kdet.anchor_fit import HasAnchors, coverage
+from kdet.backend import cpu
 from kdet.detectors.regions.pooled import PooledDetector
 from kdet.losses.focal import FocalLoss
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.ops.anchors import anchor_shapes, pyramid_anchors
 from kdet.ops.boxes import clip
-from kdet.ops.fusing import fused
 from kdet.ops.indexing import gather
 from kdet.ops.matching import match, matched_truth
 from kdet.ops.proposals import propose
@@ -26,7 +26,7 @@ ANCHORS_PER_IMAGE = 256
 
 
 @keras.saving.register_keras_serializable("kdet")
-class FasterRCNN(PooledDetector):
+class FasterRCNN(PooledDetector, HasAnchors):
     """Fast R-CNN on the proposals of an RPN that shares its trunk. Defaults are the paper's.
 
     It learns both jointly. A part that is not `trainable`, "rpn" or "head", adds no loss. Given
@@ -43,11 +43,11 @@ class FasterRCNN(PooledDetector):
     """
 
     saved_settings = (
-        "anchor_shapes border_anchors min_proposal_side candidate_anchors training_proposals "
-        "torchvision"
+        *PooledDetector.saved_settings,
+        *("anchor_shapes", "border_anchors", "min_proposal_side", "candidate_anchors"),
+        *("training_proposals", "torchvision"),
     )
     loss_names = ("class_loss", "box_loss", "object_loss", "proposal_loss")
-    enough_anchor_recall = 0.8
     object_logits: ClassVar[int] = 2  # a softmax over two, or one sigmoid
 
     def __init__(
@@ -79,6 +79,9 @@ class FasterRCNN(PooledDetector):
         if more:
             self.training_proposals = max(self.training_proposals, self.max_proposals)
             self.candidate_anchors = tuple(max(n, 4 * detections) for n in self.candidate_anchors)
+
+    def enough_anchor_recall(self) -> float:
+        return 0.8
 
     def anchor_sizes(self) -> np.ndarray:
         return np.concatenate([self.anchor_shapes * 2**n for n in range(len(self.strides))])
@@ -145,7 +148,7 @@ class FasterRCNN(PooledDetector):
         height, width = batch.images.shape[1:3]
         inside = ((anchors >= 0) & (anchors <= (width, height) * 2)).all(axis=1)
         trained = np.asarray(inside | self.border_anchors | ~inside.any())
-        matches = fused(
+        matches = cpu.fused(
             lambda: match(anchors * trained[:, None], batch, positive_iou=0.7, background_iou=0.3),
             *(batch.labels.shape[1], len(anchors)),
         )
@@ -169,6 +172,7 @@ class FasterRCNNFPN(FasterRCNN):
     strides = (4, 8, 16, 32, 64)
     size_multiple = 32
     object_logits = 1
+    nms_threshold = 0.5
 
     def __init__(self, class_names: Sequence[str], backbone: keras.Model, **kwargs: Any) -> None:
         defaults: dict[str, Any] = {
@@ -183,6 +187,5 @@ class FasterRCNNFPN(FasterRCNN):
             "training_proposals": 1000,
             "max_proposals": 1000,
             "regions_per_image": 512,
-            "nms_threshold": 0.5,
         }
         super().__init__(class_names, backbone, **defaults | kwargs)

@@ -1,5 +1,6 @@
 """The layers that turn regions into rows [B * R, ...] of a network."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from kdet.backend import cpu
 from kdet.errors import InputError
-from kdet.networks.imagenet import IMAGENET_MEAN
+from kdet.networks.backbones.imagenet import IMAGENET_MEAN
 from kdet.ops.boxes import centre_and_size
-from kdet.ops.fusing import on_tensorflow_cpu
 from kdet.ops.roi import roi_align, roi_pool
 from kdet.ops.types import Tensor
 
@@ -38,7 +39,7 @@ class RoIPooling(keras.layers.Layer):
                 self.strides,
                 POOLED_SIZE,
                 aligned=self.method == "align",
-                in_pieces=not training and on_tensorflow_cpu(),
+                apply=operator.call if training else cpu.row_by_row,
             )
         return ops.reshape(pooled, (-1, POOLED_SIZE**2 * pooled.shape[-1]))
 

@@ -9,9 +9,9 @@ from keras import layers, ops
 from kdet.detectors.regions.base import RegionDetector, narrowed, output_layer
 from kdet.detectors.regions.layers import RoIPooling
 from kdet.losses.multitask import MultiTaskLoss
-from kdet.networks.backbones import features_of
-from kdet.networks.fpn import feature_pyramid
+from kdet.networks.backbones.stages import features_of
 from kdet.networks.heads import dense_head, proposal_head
+from kdet.networks.necks import feature_pyramid
 from kdet.ops.indexing import gather
 from kdet.ops.types import Batch, Tensor
 
@@ -28,7 +28,7 @@ class PooledDetector(RegionDetector):
         proposal_outputs: The RPN's anchors in each cell, and its logits for each.
     """
 
-    saved_settings = "width head_width dropout pooling"
+    saved_settings = (*RegionDetector.saved_settings, "width", "head_width", "dropout", "pooling")
     strides: tuple[int, ...] = (16,)
 
     def __init__(
@@ -85,9 +85,7 @@ class PooledDetector(RegionDetector):
         own = ops.reshape(ops.maximum(labels + 1, 0), (-1, 1))  # each region's class's deltas
         deltas = gather(ops.reshape(deltas, (-1, logits.shape[-1], 4)), own)
         deltas = ops.reshape(deltas, (-1, regions.shape[1], 4))
-        return self.objective.batch_terms(
-            labels, logits, truth, deltas, regions, self.delta_weights
-        )
+        return self.objective.batch_terms(labels, logits, truth, deltas, regions, self.coder)
 
     def head_candidates(self, maps: list[Tensor], regions: Tensor) -> tuple[Tensor, Tensor]:
         found = self.in_chunks(lambda some: self.head_rows(maps, some, False), regions)

@@ -1,19 +1,20 @@
 """R-CNN (Girshick et al., 2014)."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import initializers, layers, ops
 
+from kdet.detectors.base import Channels
 from kdet.detectors.regions.base import RegionDetector, narrowed, output_layer
 from kdet.detectors.regions.layers import WarpedCrops
 from kdet.errors import InputError
 from kdet.losses.multitask import MultiTaskLoss
-from kdet.networks.backbones import features_of
+from kdet.networks.backbones.stages import features_of
 from kdet.networks.heads import dense_head
 from kdet.ops.boxes import clip
-from kdet.ops.coding import UNIT_WEIGHTS
+from kdet.ops.coding import PLAIN_DELTAS
 from kdet.ops.types import Batch, Tensor, split_inputs
 
 RIDGE = "ridge"
@@ -55,10 +56,12 @@ class RCNN(RegionDetector):
         **kwargs: See `RegionDetector` and `Detector`.
     """
 
-    saved_settings = "level crop_size width head_width dropout search_size"
+    saved_settings = (
+        *RegionDetector.saved_settings,
+        *("level", "crop_size", "width", "head_width", "dropout", "search_size"),
+    )
     loss_names = ("class_loss",)
-    delta_weights = UNIT_WEIGHTS
-    needs_proposals = True
+    coder = PLAIN_DELTAS
     regions_at_once = 32
 
     def __init__(
@@ -102,7 +105,7 @@ class RCNN(RegionDetector):
         self.width = width
         self.head_width = head_width
         self.dropout = dropout
-        self.search_size = search_size
+        self.use_selective_search(search_size)
 
     @classmethod
     def box_loss_options(
@@ -112,7 +115,7 @@ class RCNN(RegionDetector):
             raise InputError("rcnn fits its boxes by ridge regression, so it has no box loss")
         return {}
 
-    def output_channels(self) -> dict[str, list[tuple[Hashable, Hashable]]]:
+    def output_channels(self) -> dict[str, Channels]:
         return {**super().output_channels(), "svm": [(0, name) for name in self.class_names]}
 
     def loss_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
@@ -127,7 +130,7 @@ class RCNN(RegionDetector):
         return self.decoded(regions, found["scores"], found["box_deltas"])
 
     def features(self, inputs: Any) -> dict[str, Tensor]:
-        """ "pool5" and "fc7" [B, R, n] of the proposals in `inputs`."""
+        """The "pool5" and "fc7" [B, R, n] of the proposals in `inputs`."""
         return self._outputs(inputs, "pool5", "fc7")[1]
 
     def _outputs(self, inputs: Any, *names: str) -> tuple[Tensor, dict[str, Tensor]]:

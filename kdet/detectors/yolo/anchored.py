@@ -1,13 +1,13 @@
 """Decoding and assignment for the YOLO versions with anchors: v2, YOLO9000 and v3."""
 
 import math
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 from keras import ops
 
-from kdet.anchor_fit import cluster, coverage
+from kdet.anchor_fit import HasAnchors, cluster, coverage
+from kdet.detectors.base import Channels
 from kdet.detectors.yolo.base import Yolo, excused, objects_of
 from kdet.networks.conv_norm import ConvNorm
 from kdet.networks.darknet.sections import Section, trace_shapes
@@ -49,7 +49,7 @@ class Assigned(NamedTuple):
     background: Tensor  # [B, A] those of them that must say so
 
 
-class AnchoredYolo(Yolo):
+class AnchoredYolo(Yolo, HasAnchors):
     """A member supplies `class_scores` and `loss_from`."""
 
     def class_scores(self, logits: Tensor) -> Tensor:
@@ -119,9 +119,9 @@ class AnchoredYolo(Yolo):
             else:
                 head.update(anchors=(fitted[mask] / slots.stride[0]).round(4).ravel().tolist())
             start += len(mask)
-        self.set_sections(sections)
+        self.sections = sections
 
-    def head_channels(self, head: Section) -> list[tuple[Hashable, Hashable]]:
+    def head_channels(self, head: Section) -> Channels:
         count = len(head["mask"]) if "mask" in head else head["num"]
         return [
             (anchor, part) for anchor in range(count) for part in (*range(5), *self.class_names)

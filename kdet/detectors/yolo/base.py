@@ -2,18 +2,19 @@
 
 import itertools
 import json
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import keras
 from keras import ops
 
-from kdet.detectors.base import Detector
+from kdet.backend import cpu
+from kdet.detectors.base import Channels, Detector
 from kdet.detectors.multi_scale import scaled_size
 from kdet.errors import InputError
 from kdet.losses.iou import OverlapLoss
 from kdet.losses.multitask import box_loss_named
-from kdet.networks.backbones import freeze_stages
+from kdet.networks.backbones.stages import freeze_stages
 from kdet.networks.darknet.graph import darknet_graph, layer_name
 from kdet.networks.darknet.sections import (
     FEATURES,
@@ -24,7 +25,6 @@ from kdet.networks.darknet.sections import (
     trace_shapes,
 )
 from kdet.ops.boxes import area
-from kdet.ops.fusing import fused
 from kdet.ops.indexing import last_claimants
 from kdet.ops.matching import overlaps
 from kdet.ops.types import Batch, Tensor
@@ -43,8 +43,10 @@ class Yolo(Detector):
         **kwargs: See `Detector`.
     """
 
-    saved_settings = "sections box_loss box_weight"
+    saved_settings = (*Detector.saved_settings, "sections", "box_loss", "box_weight")
     loss_names = ("class_loss", "box_loss", "object_loss")
+    boxes_need_a_kept_class = True
+    score_threshold, nms_threshold = 0.005, 0.45  # Darknet's, for evaluation
 
     def __init__(
         self,
@@ -69,10 +71,8 @@ class Yolo(Detector):
         outputs = zip(sections, darknet_graph(images, sections), strict=True)
         raw = {layer_name(n, s): x for n, (s, x) in enumerate(outputs) if s["type"] in HEADS}
         network = keras.Model(images, raw, name="network")
-        # Darknet's thresholds for evaluation.
-        kwargs = {"score_threshold": 0.005, "nms_threshold": 0.45, **kwargs}
         super().__init__(network, class_names, image_size=size, **kwargs)
-        self.set_sections(sections)
+        self.sections = sections
         if isinstance(box_loss, str) and box_loss != OWN_BOX_LOSS:
             box_loss = box_loss_named(box_loss)
         self.box_loss = box_loss
@@ -89,8 +89,13 @@ class Yolo(Detector):
         """A copy. They are kept as text, which Keras does not search for layers."""
         return json.loads(self._sections)
 
-    def set_sections(self, sections: Sequence[Section]) -> None:
+    @sections.setter
+    def sections(self, sections: Sequence[Section]) -> None:
         self._sections = json.dumps(sections)
+
+    def successor(self, class_names: Sequence[str], **changes: Any) -> Self:
+        (successor := super().successor(class_names, **changes)).initialize_heads()
+        return successor
 
     def freeze_stages(self, stages: int) -> None:
         sections = self.sections
@@ -107,7 +112,7 @@ class Yolo(Detector):
                 if (section := sections[index])["type"] == "convolutional":
                     section["trainable"] = not frozen
                     self.network.get_layer(layer_name(index, section)).trainable = not frozen
-        self.set_sections(sections)
+        self.sections = sections
 
     def heads(self) -> dict[int, Section]:
         return {n: section for n, section in enumerate(self.sections) if section["type"] in HEADS}
@@ -121,11 +126,11 @@ class Yolo(Detector):
         sections = self.sections
         return {n: layer_name(n - 1, sections[n - 1]) for n in self.heads()}
 
-    def output_channels(self) -> dict[str, list[tuple[Hashable, Hashable]]]:
+    def output_channels(self) -> dict[str, Channels]:
         heads = self.heads()
         return {name: self.head_channels(heads[n]) for n, name in self.output_layers().items()}
 
-    def head_channels(self, head: Section) -> list[tuple[Hashable, Hashable]]:
+    def head_channels(self, head: Section) -> Channels:
         raise NotImplementedError
 
     def initialize_heads(self) -> None:
@@ -174,7 +179,7 @@ def excused(batch: Batch, boxes: Tensor, iou_threshold: Tensor) -> Tensor:
         iou, ignored = overlaps(boxes, batch)
         return (ops.max(iou, axis=1) > iou_threshold) | (ignored > 0.5)
 
-    return fused(by_overlap, batch.labels.shape[1], boxes.shape[1])
+    return cpu.fused(by_overlap, batch.labels.shape[1], boxes.shape[1])
 
 
 def occupied(rows: Tensor, used: Tensor, count: int) -> Tensor:

@@ -10,16 +10,8 @@ Design = Callable[[Backbone, int, int], Sections]  # from a backbone, classes an
 
 # Widths and heights. Those of [region] heads are in cells, the others in pixels.
 V2_ANCHORS = [
-    1.3221,
-    1.73145,
-    3.19275,
-    4.00944,
-    5.05587,
-    8.09892,
-    9.47112,
-    4.84053,
-    11.2364,
-    10.0071,
+    *(1.3221, 1.73145, 3.19275, 4.00944, 5.05587, 8.09892),
+    *(9.47112, 4.84053, 11.2364, 10.0071),
 ]
 V9000_ANCHORS = [0.77871, 1.14074, 3.00525, 4.31277, 9.22725, 9.61974]
 V3_ANCHORS = [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326]

@@ -1,12 +1,12 @@
 """YOLO v1 (Redmon et al., 2016)."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from kdet.detectors.base import Channels
 from kdet.detectors.yolo.base import Yolo, excused, objects_of, occupied, total
 from kdet.networks.darknet.sections import Section, trace_shapes
 from kdet.ops.boxes import iou_and_union
@@ -90,7 +90,7 @@ class YoloV1(Yolo):
             + head["noobject_scale"] * total(ops.square(confidence), background),
         }
 
-    def head_channels(self, head: Section) -> list[tuple[Hashable, Hashable]]:
+    def head_channels(self, head: Section) -> Channels:
         boxes = range(head["num"])
         blocks = (
             self.class_names,

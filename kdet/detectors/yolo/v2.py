@@ -1,6 +1,7 @@
 """YOLO v2 (Redmon and Farhadi, 2017)."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -21,7 +22,7 @@ class YoloV2(AnchoredYolo):
     For the first `prior_images`, predictions without an object are drawn towards their anchors.
     """
 
-    saved_settings = "prior_images"
+    saved_settings = (*AnchoredYolo.saved_settings, "prior_images")
 
     def __init__(self, *args: Any, prior_images: int = 12_800, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -30,18 +31,9 @@ class YoloV2(AnchoredYolo):
             (), "zeros", "float32", trainable=False, autocast=False, name="images_seen"
         )
 
-    def compute_loss(
-        self,
-        x: Tensor = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Tensor = None,
-        training: bool = True,
-    ) -> Tensor:
-        loss = super().compute_loss(x, y, y_pred, sample_weight, training)
-        if training:  # counted here, since the loss terms may see a lone image twice
-            self.images_seen.assign_add(ops.cast(ops.shape(x)[0] * replica_count(), "float32"))
-        return loss
+    def successor(self, class_names: Sequence[str], **changes: Any) -> Self:
+        changes.setdefault("prior_images", 0)  # the boxes are already trained
+        return super().successor(class_names, **changes)
 
     def class_scores(self, logits: Tensor) -> Tensor:
         # Keras's `softmax` warns when there is one class.
@@ -63,6 +55,7 @@ class YoloV2(AnchoredYolo):
             drift = ops.sum(ops.square(box_codes(raw) - ops.array([0.5, 0.5, 0.0, 0.0])), axis=-1)
             early = ops.less(self.images_seen, self.prior_images)
             box_loss += PRIOR_WEIGHT * total(drift / 2, assigned.free & early)
+            self.images_seen.assign_add(ops.cast(ops.shape(raw)[0] * replica_count(), "float32"))
 
         wanted = assigned.iou if head["rescore"] else 1.0
         missed = total(ops.square(ops.sigmoid(assigned.raw[..., 4]) - wanted), counted)

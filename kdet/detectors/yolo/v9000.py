@@ -1,7 +1,8 @@
 """YOLO9000 (Redmon and Farhadi, 2017)."""
 
+import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -15,6 +16,8 @@ from kdet.ops.indexing import gather
 from kdet.ops.tree import descend, log_probabilities
 from kdet.ops.types import Batch, Tensor
 
+log = logging.getLogger(__name__)
+
 
 @keras.saving.register_keras_serializable("kdet")
 class Yolo9000(YoloV2):
@@ -27,7 +30,7 @@ class Yolo9000(YoloV2):
         tree_threshold: The probability that a class needs for prediction to descend to it.
     """
 
-    saved_settings = "parents tree_threshold"
+    saved_settings = (*YoloV2.saved_settings, "parents", "tree_threshold")
     learns_from_image_labels = True
 
     def __init__(
@@ -44,6 +47,15 @@ class Yolo9000(YoloV2):
         super().__init__(class_names, *args, **kwargs)
         self.parents = parents
         self.tree_threshold = tree_threshold
+
+    def successor(self, class_names: Sequence[str], **changes: Any) -> Self:
+        if list(class_names) != self.class_names and "parents" not in changes:
+            if max(self.parents) >= 0:
+                log.warning(
+                    "The new classes are not those of the model's tree, so they form no tree"
+                )
+            changes["parents"] = None
+        return super().successor(class_names, **changes)
 
     def class_scores(self, logits: Tensor) -> Tensor:
         nodes = descend(logits, self.parents, self.tree_threshold)

@@ -6,11 +6,11 @@ from functools import partial
 import keras
 
 from kdet.errors import InputError
-from kdet.networks.backbones import features_of
+from kdet.networks.backbones.imagenet import PixelStatistics
+from kdet.networks.backbones.resnet import RESNETS, blocks
+from kdet.networks.backbones.stages import features_of
 from kdet.networks.darknet.graph import darknet_graph
 from kdet.networks.darknet.sections import FEATURES, Sections
-from kdet.networks.imagenet import PixelStatistics
-from kdet.networks.resnet import RESNETS, block_plan
 
 Backbone = tuple[Sections, dict[int, int]]
 
@@ -81,26 +81,21 @@ def _darknet_tiny() -> Backbone:
 
 
 def _resnet(name: str) -> Backbone:
-    """`networks.resnet` in sections and with its layer names, so that Darknet can run it."""
-    depths, bottleneck = RESNETS[name]
+    """A ResNet in sections, so that Darknet can run it."""
     net, taps = Sections(), {}
     net.conv(64, 7, 2, activation="relu", name="conv1")
-    last, channels = net.pool(3, 2), 64
-    for stage, depth in enumerate(depths, start=1):
-        for index in range(depth):
-            block, plan = f"layer{stage}-{index}", block_plan(stage, index, bottleneck)
-            for number, shape in enumerate(plan, start=1):
-                activation = "relu" if number < len(plan) else "linear"
-                branch = net.conv(*shape, activation=activation, name=f"{block}-conv{number}")
-            if plan[-1][0] != channels:
-                channels, stride = plan[-1][0], max(step for _, _, step in plan)
-                net.route(last)
-                if stride > 1:  # Darknet's own 1x1 convolution gets a stride wrong
-                    net.pool(1, stride)
-                net.conv(channels, 1, activation="linear", name=f"{block}-downsample-0")
-                last = branch
-            last = net.shortcut(last, "relu")
-        taps[2 ** (stage + 1)] = last
+    last = net.pool(3, 2)
+    for block in blocks(name):
+        for number, (layer, shape) in enumerate(block.branch.items(), start=1):
+            activation = "relu" if number < len(block.branch) else "linear"
+            branch = net.conv(*shape, activation=activation, name=layer)
+        for layer, (filters, _, stride) in block.shortcut.items():
+            net.route(last)
+            if stride > 1:  # Darknet's own 1x1 convolution gets a stride wrong
+                net.pool(1, stride)
+            net.conv(filters, 1, activation="linear", name=layer)
+            last = branch
+        last = taps[2 ** (block.stage + 1)] = net.shortcut(last, "relu")
     return net, taps
 
 

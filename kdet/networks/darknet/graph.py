@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import keras
 from keras import layers, ops
 
+from kdet.networks.backbones.imagenet import PixelStatistics, standardized
 from kdet.networks.conv_norm import EPSILON, ConvNorm
 from kdet.networks.darknet.layers import LocallyConnected, Reorg
 from kdet.networks.darknet.sections import FEATURES, Section
-from kdet.networks.imagenet import PixelStatistics, standardized
 from kdet.ops.types import Tensor
 
 

@@ -1,0 +1,1 @@
+"""Detectors that score and refine a fixed grid of anchors, put together from parts."""

@@ -1,0 +1,1 @@
+"""ImageNet networks that give feature maps. `table.py` lists them."""

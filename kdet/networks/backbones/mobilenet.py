@@ -1,0 +1,57 @@
+"""MobileNetV3-Large (Howard et al., 2019), as timm has it."""
+
+from functools import partial
+
+import keras
+from keras import layers
+
+from kdet.networks.backbones.imagenet import IMAGENET, PixelStatistics, standardized
+from kdet.networks.conv_norm import ConvNorm
+from kdet.ops.types import Tensor
+
+# Each block's kernel size, stride, and expanded, squeezed (0 for none) and output channels.
+STAGES = (
+    ((3, 1, 16, 0, 16),),
+    ((3, 2, 64, 0, 24), (3, 1, 72, 0, 24)),
+    ((5, 2, 72, 24, 40), (5, 1, 120, 32, 40), (5, 1, 120, 32, 40)),
+    ((3, 2, 240, 0, 80), (3, 1, 200, 0, 80), (3, 1, 184, 0, 80), (3, 1, 184, 0, 80)),
+    ((3, 1, 480, 120, 112), (3, 1, 672, 168, 112)),
+    ((5, 2, 672, 168, 160), (5, 1, 960, 240, 160), (5, 1, 960, 240, 160)),
+)
+
+
+def mobilenetv3(frozen_norm: bool = False, pixels: PixelStatistics = IMAGENET) -> keras.Model:
+    """Each level is the last expansion at its stride, which is where the paper detects from.
+
+    Layers carry timm's names, with "-" in place of ".".
+    """
+    conv = partial(ConvNorm, frozen_norm=frozen_norm)
+    images = keras.Input((None, None, 3), name="images")
+    x = standardized(images, pixels)
+    x = layers.Activation("hard_swish")(conv(16, 3, 2, name="conv_stem")(x))
+    levels = []
+    for stage, blocks in enumerate(STAGES):
+        activate = partial(layers.Activation, "relu" if stage < 3 else "hard_swish")
+        for index, (size, stride, expanded, squeezed, filters) in enumerate(blocks):
+            name, branch = f"blocks-{stage}-{index}", x
+            if stage:
+                branch = activate()(conv(expanded, 1, name=f"{name}-conv_pw")(branch))
+            if stride > 1:
+                levels.append(branch)
+            depthwise = conv(expanded, size, stride, groups=expanded, name=f"{name}-conv_dw")
+            branch = activate()(depthwise(branch))
+            if squeezed:
+                branch = _squeeze_and_excite(branch, squeezed, f"{name}-se")
+            last = "conv_pwl" if stage else "conv_pw"
+            branch = conv(filters, 1, name=f"{name}-{last}")(branch)
+            x = layers.Add()([x, branch]) if x.shape[-1] == filters else branch
+    levels.append(layers.Activation("hard_swish")(conv(960, 1, name="blocks-6-0-conv")(x)))
+    return keras.Model(images, {f"C{n}": x for n, x in enumerate(levels, 1)}, name="mobilenetv3")
+
+
+def _squeeze_and_excite(x: Tensor, squeezed: int, name: str) -> Tensor:
+    gate = layers.GlobalAveragePooling2D()(x)
+    gate = layers.Dense(squeezed, "relu", name=f"{name}-conv_reduce")(gate)
+    gate = layers.Dense(x.shape[-1], "hard_sigmoid", name=f"{name}-conv_expand")(gate)
+    gate = layers.Reshape((1, 1, x.shape[-1]))(gate)
+    return layers.Multiply()([x, gate])

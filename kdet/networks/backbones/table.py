@@ -1,0 +1,23 @@
+"""Backbones by name.
+
+A backbone maps RGB in 0 to 255 to a dict of feature maps. "C<n>" has a stride of 2 ** n.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import keras
+
+from kdet.networks.backbones.alexnet import alexnet
+from kdet.networks.backbones.imagenet import IMAGENET
+from kdet.networks.backbones.mobilenet import mobilenetv3
+from kdet.networks.backbones.resnet import RESNETS, resnet
+from kdet.networks.backbones.vgg import vgg16
+
+# Each gives random weights. It takes whether to freeze batch norm, and may take `pixels`.
+NETWORKS: dict[str, Callable[..., keras.Model]] = {
+    **{name: partial(resnet, name) for name in RESNETS},
+    "mobilenetv3": mobilenetv3,
+    "vgg16": lambda _, pixels=IMAGENET: vgg16(pixels),
+    "alexnet": lambda _, pixels=IMAGENET: alexnet(pixels),
+}

@@ -1,0 +1,108 @@
+"""Necks: from a backbone's features to the maps that a head predicts from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import keras
+from keras import initializers, layers, ops
+
+from kdet.networks.backbones.stages import features_of
+from kdet.ops.part import Part
+from kdet.ops.types import Tensor
+
+# After the map of stride 16: the width of each 1x1 convolution, then the size, stride and padding
+# of the one twice as wide that follows it.
+_HALVE, _SHRINK = (3, 2, 1), (3, 1, 0)
+EXTRAS = {
+    300: ((256, *_HALVE), (128, *_HALVE), (128, *_SHRINK), (128, *_SHRINK)),
+    512: ((256, *_HALVE), (128, *_HALVE), (128, *_HALVE), (128, *_HALVE), (128, 4, 1, 1)),
+}
+
+
+class Neck(Part):
+    has_fixed_size: ClassVar[bool] = False  # whether its layers depend on the image size
+
+    def __call__(self, backbone: keras.Model, images: Tensor) -> list[Tensor]:
+        """Add layers to a functional graph, and give its maps, finest first."""
+        raise NotImplementedError
+
+
+def feature_pyramid(features: Mapping[str, Tensor], width: int, lowest: int) -> dict[str, Tensor]:
+    """P<lowest> to P5 from C<lowest> to C5. Image sides must be multiples of 32."""
+    pyramid = {}
+    above = None
+    for level in range(5, lowest - 1, -1):
+        x = layers.Conv2D(width, 1, name=f"lateral{level}")(features[f"C{level}"])
+        if above is not None:
+            x = layers.Add()([x, layers.UpSampling2D(2)(above)])
+        pyramid[f"P{level}"] = layers.Conv2D(width, 3, padding="same", name=f"p{level}")(x)
+        above = x
+    return dict(reversed(pyramid.items()))
+
+
+@keras.saving.register_keras_serializable("kdet")
+@dataclass(frozen=True)
+class FeaturePyramid(Neck):
+    """P3 to P7 (Lin et al., 2017). The paper builds P6 on "C5", and torchvision on "P5"."""
+
+    width: int = 256
+    p6_from: str = "C5"
+
+    def __call__(self, backbone: keras.Model, images: Tensor) -> list[Tensor]:
+        def halve(x: Tensor, name: str) -> Tensor:
+            return layers.Conv2D(self.width, 3, strides=2, name=name)(layers.ZeroPadding2D(1)(x))
+
+        features = features_of(backbone, images, ("C3", "C4", "C5"))
+        pyramid = feature_pyramid(features, self.width, lowest=3)
+        p6 = halve((features | pyramid)[self.p6_from], "p6")
+        return [*pyramid.values(), p6, halve(layers.ReLU()(p6), "p7")]
+
+
+class L2Norm(layers.Layer):
+    """Gives each cell unit length across channels, then a learned scale that starts at 20."""
+
+    def build(self, input_shape: tuple[Any, ...]) -> None:
+        self.gamma = self.add_weight(input_shape[-1:], initializers.Constant(20.0), name="gamma")
+
+    def call(self, x: Tensor) -> Tensor:
+        length = ops.sum(ops.square(ops.cast(x, "float32")), axis=-1, keepdims=True)
+        return x * ops.cast(ops.rsqrt(ops.maximum(length, 1e-10)), x.dtype) * self.gamma
+
+
+@keras.saving.register_keras_serializable("kdet")
+@dataclass(frozen=True)
+class ExtraLayers(Neck):
+    """SSD's maps of falling size (Liu et al., 2016), with `width` times the paper's channels.
+
+    VGG16 gets the paper's L2 norm, conv6 and conv7. Any other backbone's "C5" takes the place of
+    the first extra layer.
+    """
+
+    has_fixed_size = True
+    design: int = 300
+    width: float = 1.0
+
+    def __call__(self, backbone: keras.Model, images: Tensor) -> list[Tensor]:
+        def conv(x: Tensor, filters: int, size: int, name: str, **options: Any) -> Tensor:
+            options |= {"activation": "relu", "kernel_initializer": "he_normal", "name": name}
+            return layers.Conv2D(round(filters * self.width), size, **options)(x)
+
+        levels = ("C3", "C4") if backbone.name == "vgg16" else ("C3", "C4", "C5")
+        features = features_of(backbone, images, levels)
+        if "C5" in features:
+            maps = [features[level] for level in ("C3", "C4", "C5")]
+        else:
+            x = layers.MaxPooling2D(3, 1, "same")(features["C4"])
+            x = conv(conv(x, 1024, 3, "conv6", padding="same", dilation_rate=6), 1024, 1, "conv7")
+            maps = [L2Norm(name="l2_norm")(features["C3"]), x]
+        for filters, size, stride, padding in EXTRAS[self.design][len(maps) - 2 :]:
+            name = f"conv{len(maps) + 6}"
+            x = conv(maps[-1], filters, 1, f"{name}_1")
+            sides = (padding, padding)
+            if min(x.shape[1:3]) + 2 * padding < size:  # the image is smaller than the design's
+                # With "same" in bfloat16, oneDNN leaves parts of the kernel's gradient unwritten.
+                sides, stride = ((size - 1) // 2, size // 2), 2
+            x = layers.ZeroPadding2D((sides, sides))(x) if any(sides) else x
+            maps.append(conv(x, 2 * filters, size, f"{name}_2", strides=stride))
+        return maps

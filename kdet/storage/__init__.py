@@ -1,0 +1,1 @@
+"""Local and remote paths, reading users' files, atomic writes and the cache."""

@@ -1,0 +1,34 @@
+"""Finding users' files, and choosing names that overwrite nothing."""
+
+import itertools
+import os
+from pathlib import Path
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
+
+
+def visible_files(folder: Path, suffixes: set[str], depth: int | None = None) -> list[Path]:
+    """Files with one of `suffixes` in any case, sorted, without hidden ones.
+
+    They lie at most `depth` folders down, or at any depth.
+    """
+    found, ends = [], tuple(suffixes)
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here, real = Path(parent), Path(parent).resolve()
+        at_bottom = len(here.parts) - len(folder.parts) == depth
+        folders[:] = [
+            name
+            for name in ([] if at_bottom else folders)
+            if is_visible(name) and not real.is_relative_to((here / name).resolve())  # a loop
+        ]
+        wanted = [name for name in names if name.lower().endswith(ends)]
+        found += [here / name for name in wanted if is_visible(name)]
+    return sorted(found, key=lambda path: path.parts)
+
+
+def unused_path(path: Path) -> Path:
+    """`path`, or the first of name-2, name-3, ... that does not exist."""
+    numbered = (path.with_stem(f"{path.stem}-{n}") for n in itertools.count(2))
+    return next(p for p in itertools.chain([path], numbered) if not os.path.lexists(p))

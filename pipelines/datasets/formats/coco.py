@@ -1,0 +1,142 @@
+"""COCO JSON: one file, or a folder with a file for each split."""
+
+import json
+import re
+from collections.abc import Iterable
+from itertools import accumulate, pairwise, repeat
+from pathlib import Path
+from typing import Any
+
+from kdet.pipelines.datasets.formats.layout import (
+    annotation_files,
+    file_per_split,
+    head,
+    locate_images,
+    split_of,
+)
+from kdet.pipelines.datasets.problems import Problems
+from kdet.pipelines.datasets.records import (
+    UNSPLIT,
+    Annotations,
+    Entry,
+    Object,
+    Part,
+    id_text,
+    stated_size,
+)
+from kdet.storage.reading import FileError, read_bytes, reading
+
+
+def find(path: Path) -> list[Path]:
+    def fits(file: Path) -> bool:
+        # Label Studio puts a notes.json of categories beside its YOLO labels.
+        if file.name.startswith(("captions_", "image_info_", "notes.json")):
+            return False
+        keys = rb'(?s)[^[{]*{.*?"(images|annotations|categories)"\s*:\s*\['
+        is_object = re.match(keys, head(file))
+        return bool(is_object or re.match(r"instances_(?!.*results)|_annotations", file.name))
+
+    files = annotation_files(path, {".json"}, fits)
+    # COCO's own download has keypoints and stuff beside the instances.
+    instances = [file for file in files if file.name.startswith("instances")]
+    taken = {UNSPLIT, *(split_of(file.relative_to(path)) for file in instances)}
+    others = [f for f in files if not f.name.startswith(("person_", "stuff_", "panoptic_"))]
+    kept = [f for f in others if f in instances or split_of(f.relative_to(path)) not in taken]
+    return kept if instances else files
+
+
+def read(path: Path, problems: Problems) -> Annotations:
+    splits = {}
+    for name, file in file_per_split(find(path), path, problems).items():
+        with problems.collecting():
+            splits[name] = _read_file(file, name, problems)
+    return Annotations.from_categories(splits)
+
+
+def _read_file(file: Path, split: str, problems: Problems) -> Part:
+    data = _without_outlines(read_bytes(file))
+    with reading(file, "JSON"):
+        document = json.loads(data)
+    if not isinstance(document, dict) or "images" not in document:
+        raise FileError(file, 'no COCO annotations: expected a JSON object with "images"')
+    with reading(file, "COCO JSON"):
+        if split == "test" and not document.get("annotations"):
+            document = {"categories": [], **document, "annotations": []}
+        listed, images, items = (document[key] for key in ("categories", "images", "annotations"))
+        categories = _categories(listed, items)
+        names = {id_text(key): name for key, name in categories.items()}
+        objects: dict[str, list[Object]] = {id_text(image["id"]): [] for image in images}
+        if len(objects) < len(images):
+            raise FileError(file, "two images have the same id")
+        for item, line in zip(items, _lines(data, b"bbox", len(items)), strict=True):
+            try:
+                objects[id_text(item["image_id"])].append(_object(item, names, line))
+            except (KeyError, TypeError, ValueError):
+                problems.refuse(file, _mistake(item, objects, names), line)
+
+        files = [
+            str(image.get("file_name") or image.get("coco_url") or image["id"]) for image in images
+        ]
+        paths = locate_images(file, split, files)
+        entries = [
+            Entry(paths[name], image["id"], file, objects[id_text(image["id"])], _size(image), line)
+            for image, name, line in zip(
+                images, files, _lines(data, b"file_name", len(images)), strict=True
+            )
+        ]
+    return Part(entries, categories)
+
+
+def _without_outlines(data: bytes) -> bytes:
+    """Polygons are most of COCO's file, and parsing them takes 2 GB. Line numbers are kept."""
+    polygons = rb'"segmentation"\s*:\s*\[[^"]*\]\s*\]'
+    return re.sub(polygons, lambda found: b'"":0' + b"\n" * found[0].count(b"\n"), data)
+
+
+def _lines(data: bytes, key: bytes, count: int) -> Iterable[int | None]:
+    """The line of each of `count` objects, if just those have `key`."""
+    if data.find(b"\n", 0, -2) < 0:
+        return repeat(1, count)
+    starts = [match.start() for match in re.finditer(b'"%s"\\s*:' % key, data)]
+    if len(starts) != count:
+        return repeat(None, count)
+    breaks = accumulate(data.count(b"\n", *span) for span in pairwise([0, *starts]))
+    return [line + 1 for line in breaks]
+
+
+def _categories(listed: list[dict[str, Any]], items: list[dict[str, Any]]) -> dict[int | str, str]:
+    categories: dict[int | str, str] = {}
+    groups = {category.get("supercategory") for category in listed}
+    for category in sorted(listed, key=lambda c: (len(str(c["id"])), str(c["id"]))):
+        key, name = category["id"], str(category["name"]).strip()
+        # Roboflow lists the name of the whole group as a first category, which has no boxes.
+        is_group = category.get("supercategory") == "none" and name in groups
+        if is_group and not any(id_text(item.get("category_id")) == id_text(key) for item in items):
+            continue
+        if categories.setdefault(key, name) != name:
+            raise ValueError(f"{categories[key]!r} and {name!r} have the same id")
+    return categories
+
+
+def _size(image: dict[str, Any]) -> tuple[float, float]:
+    return stated_size(image.get("height"), image.get("width"))
+
+
+def _object(item: dict[str, Any], names: dict[str, str], line: int | None) -> Object:
+    x, y, width, height = map(float, item["bbox"] if isinstance(item["bbox"], list) else ())
+    crowd, difficult = bool(int(item.get("iscrowd") or 0)), bool(int(item.get("difficult") or 0))
+    name, area = names[id_text(item["category_id"])], float(item.get("area") or 0)
+    return Object(x, y, x + width, y + height, name, line, crowd, difficult, area)
+
+
+def _mistake(item: dict[str, Any], images: dict[str, Any], names: dict[str, str]) -> str:
+    which = f"annotation {item.get('id')}"
+    if id_text(item.get("image_id")) not in images:
+        return f"{which} has the unknown image_id {item.get('image_id')!r}"
+    if id_text(category := item.get("category_id")) not in names:
+        return (
+            f"{which} has the unknown category_id {category!r}; "
+            "do the annotations and the categories count from different numbers?"
+        )
+    values = {key: item[key] for key in ("bbox", "area", "iscrowd") if key in item}
+    return f"{which} needs a bbox of 4 numbers, and numbers for area and iscrowd: {values!s:.200}"

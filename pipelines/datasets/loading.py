@@ -1,0 +1,158 @@
+"""From a path to a dataset, through the reader that recognises its format."""
+
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from kdet.evaluation.names import pair_names
+from kdet.pipelines.datasets.cleaning import check_part
+from kdet.pipelines.datasets.dataset import Dataset
+from kdet.pipelines.datasets.formats import coco, csv_table, tfrecord, voc, yolo
+from kdet.pipelines.datasets.formats.layout import IMAGE_FOLDERS, split_of, subfolders
+from kdet.pipelines.datasets.problems import NO_TEST, NOT_USED, REFUSED, UNLABELLED, Problems
+from kdet.pipelines.datasets.records import UNSPLIT, Annotations, Part
+from kdet.pipelines.datasets.scan import scan_images
+from kdet.storage.paths import is_visible
+from kdet.storage.reading import FileError, StrPath
+from kdet.storage.remote import local_folder
+
+READERS = {"YOLO": yolo, "VOC": voc, "COCO": coco, "CSV": csv_table, "TFRecord": tfrecord}
+
+
+def load_dataset(
+    data: Dataset | StrPath, need_images: bool = True, val_data: StrPath | None = None
+) -> Dataset:
+    """Read and check the dataset at a path, in any format. A `Dataset` passes through.
+
+    Without `need_images`, a COCO file is read even if its images are absent. `val_data` is a
+    second dataset, which supplies "val".
+    """
+    if isinstance(data, Dataset) and (val_data is None or Path(val_data) == data.val_path):
+        return data
+    dataset = inspect_dataset(
+        data.path if isinstance(data, Dataset) else data, need_images, val_data
+    )
+    dataset.problems.report()
+    return dataset
+
+
+def inspect_dataset(
+    data: StrPath, need_images: bool = True, val_data: StrPath | None = None
+) -> Dataset:
+    """Like `load_dataset`, but mistakes in the files are only listed, in `problems`."""
+    path, problems = local_folder(data), Problems()
+    val_data = None if val_data is None else local_folder(val_data)
+    with _without_collection():
+        format, (names, parts) = _read(path, problems)
+        labels = {name: label for label, name in enumerate(names)}
+        if val_data is not None:
+            other = _read(Path(val_data), problems, names)[1]
+            parts = _with_validation(parts, other.splits, path, Path(val_data), problems)
+            for name, label in zip(
+                other.class_names, pair_names(other.class_names, names), strict=True
+            ):
+                labels[name] = label if label >= 0 else len(names)
+                names = names + [name] * (label < 0)
+
+        images = (entry.image for part in parts.values() for entry in part.entries)
+        scans = scan_images(images, path) if need_images or format != "COCO" else None
+        splits, left_out = {}, {}
+        for name, part in parts.items():
+            splits[name], left_out[name] = check_part(part, labels, scans, problems)
+            if not splits[name] and left_out[name] and name != "test":
+                first = left_out[name][0]
+                cause = f"none of its images can be read; the first should be {first.image}"
+                hint = ". To use another split alone, pass its file" * (format in ("COCO", "CSV"))
+                problems.refuse(first.source, cause + hint * (len(parts) > 1))
+        dataset = Dataset.from_splits(path, format, names, splits, left_out, problems)
+    boxed = any(len(record.truth.labels) for records in splits.values() for record in records)
+    if REFUSED not in problems.by_kind() and not boxed:
+        problems.refuse(path, f"no boxes were found in this {format} dataset")
+    return dataset if val_data is None else replace(dataset, val_path=Path(val_data))
+
+
+def recognise(path: Path) -> tuple[Path, dict[str, Path]]:
+    """The dataset's own folder or file, and a file of each format there, the preferred first."""
+    if not os.path.exists(path):
+        raise FileError(path, "no such file or folder")
+    found = _formats(path)
+    inside = [path / name for name in os.listdir(path) if is_visible(name)] if path.is_dir() else []
+    if len(inside) == 1 and inside[0].is_dir() and split_of(inside[0].name) == UNSPLIT:
+        with suppress(FileError):  # an archive unpacks into a folder of its own
+            return recognise(inside[0])
+    if not found:
+        raise FileError(
+            path,
+            "not a dataset that kdet knows. Expected YOLO labels with a data.yaml or classes.txt, "
+            "VOC XML files, COCO JSON, a CSV file of boxes, or TFRecords",
+        )
+    # Datasets in folders of their own, so that the user learns that they are not used.
+    for folder in subfolders(path):
+        if split_of(folder.name) == UNSPLIT and folder.name.lower() not in IMAGE_FOLDERS:
+            found |= {name: file for name, file in _formats(folder).items() if name not in found}
+    return path, found
+
+
+def _formats(path: Path) -> dict[str, Path]:
+    found = {name: files[0] for name, reader in READERS.items() if (files := reader.find(path))}
+    if "YOLO" in found and found["YOLO"].suffix.lower() == ".txt":
+        found["YOLO"] = found.pop("YOLO")  # without settings, it tells the least
+    return found
+
+
+def _read(path: Path, problems: Problems, names: Sequence[str] = ()) -> tuple[str, Annotations]:
+    path, found = recognise(path)
+    format, *others = found
+    for other in others:
+        message = (
+            f"these {other} labels are not used; the {format} labels are, as in {found[format]}"
+        )
+        problems.add(NOT_USED, found[other], message)
+    annotations = Annotations([], {})
+    with problems.collecting():
+        extra = [names] * (format == "YOLO")
+        annotations = READERS[format].read(path, problems, *extra)
+    if annotations.splits.keys() == {UNSPLIT} and format in ("YOLO", "VOC"):
+        stems = {entry.image.stem for entry in annotations.splits[UNSPLIT].entries}
+        for file in (*path.glob("*.txt"), *path.glob("ImageSets/Main/*.txt")):
+            if split_of(file.name) != UNSPLIT and file.stem not in stems:
+                where = "ImageSets/Main/" * (format == "VOC")
+                message = f"not used; splits are listed in {where}train.txt and val.txt"
+                problems.add(NOT_USED, file, message)
+    test = annotations.splits.get("test")
+    if test and len(annotations.splits) > 1 and not any(entry.objects for entry in test.entries):
+        images = {str(entry.image) for entry in annotations.splits.pop("test").entries}
+        problems[:] = [p for p in problems if p.kind != UNLABELLED or p.file not in images]
+        if images:
+            problems.add(NO_TEST, path, "the test split has no annotations; passed over")
+    return format, annotations
+
+
+def _with_validation(
+    own: dict[str, Part], other: dict[str, Part], path: Path, val_path: Path, problems: Problems
+) -> dict[str, Part]:
+    """The training set of `own`, and the validation set of `other` or else its only set."""
+    train = next((name for name in ("train", UNSPLIT, "val", "test") if name in own), None)
+    val = next((name for name in ("val", UNSPLIT, "test", "train") if name in other), None)
+    if train is None or val is None:
+        problems.refuse(val_path if train else path, "has no labelled images")
+        return {}
+    if "val" in own and train != "val":
+        problems.add(NOT_USED, path, f"its own val split is not used; {val_path} is")
+    parts = {"train": own[train], "val": other[val]}
+    return parts | ({"test": own["test"]} if "test" in own and train != "test" else {})
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's cycle collector would go over a million new objects again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

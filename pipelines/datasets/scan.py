@@ -1,0 +1,108 @@
+"""Decoding each image of a dataset once, to learn its size and whether it is whole."""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import joblib
+from PIL import Image, ImageFile
+from tqdm import tqdm
+
+from kdet.pipelines.images.pillow_files import TOO_LARGE, open_image, orientation, turned_size
+from kdet.storage.atomic import replacing
+from kdet.storage.cache import cache_folder
+from kdet.storage.reading import FileError, read_bytes
+
+END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"\0\0\0\0IEND\xaeB`\x82"}
+CHUNK = 256
+MANY_IMAGES = 5000  # from here on, processes repay their start
+
+
+class Scan(NamedTuple):
+    fault: str  # why the image cannot be used, if so
+    height: int = 0  # upright
+    width: int = 0
+    orientation: int = 1
+    digest: str = ""  # of the file's bytes
+
+
+def scan_images(paths: Iterable[Path], dataset: Path) -> dict[Path, Scan]:
+    """Results are cached for each `dataset`, and stand until a file is written to."""
+    key = hashlib.sha256(os.fsencode(dataset.resolve())).hexdigest()[:32]
+    file = cache_folder("scans-1") / f"{key}.json"
+    known: dict[str, Scan] = {}
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        known = {stamp: Scan(*row) for stamp, row in json.loads(file.read_bytes()).items()}
+
+    scans, stamps = {}, {}
+    for path in paths:
+        try:
+            status = path.stat()
+        except (OSError, ValueError):
+            scans[path] = Scan("the image is missing")
+        else:
+            times = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+            stamps[path] = f"{status.st_size}:{times}:{os.path.abspath(path)}"
+    if new := {stamp: os.path.abspath(p) for p, stamp in stamps.items() if stamp not in known}:
+        known |= zip(new, _scan_all(list(new.values())), strict=True)
+        # A fault may pass, as a network drive's does, so it is not kept.
+        whole = {stamp: known[stamp] for stamp in stamps.values() if not known[stamp].fault}
+        with suppress(OSError), replacing(file) as partial:  # it only saves time
+            partial.write_text(json.dumps(whole))
+    return scans | {path: known[stamp] for path, stamp in stamps.items()}
+
+
+def _scan_all(paths: list[str]) -> list[Scan]:
+    chunks = [paths[start : start + CHUNK] for start in range(0, len(paths), CHUNK)]
+    kind = "processes" if len(paths) >= MANY_IMAGES else "threads"
+    workers = joblib.Parallel(
+        min(len(chunks), joblib.cpu_count()), prefer=kind, return_as="generator"
+    )
+    scans: list[Scan] = []
+    with tqdm(desc="Checking images", total=len(paths), leave=False, disable=None, delay=1) as bar:
+        for done in workers(joblib.delayed(_scan_chunk)(chunk) for chunk in chunks):
+            scans += done
+            bar.update(len(done))
+    return scans
+
+
+def _scan_chunk(paths: list[str]) -> list[Scan]:
+    return [_scan(Path(path)) for path in paths]
+
+
+def _scan(path: Path) -> Scan:
+    try:
+        encoded = read_bytes(path) if path.is_file() else b""
+        with open_image(path, encoded) as image:
+            stored = (image.height, image.width)
+            if not _is_whole(image, encoded):
+                return Scan("the image is truncated or damaged")
+            turn = orientation(image)
+    except FileError as error:
+        return Scan(error.cause)
+    return Scan("", *turned_size(stored, turn), turn, hashlib.sha256(encoded).hexdigest()[:24])
+
+
+def _is_whole(image: ImageFile.ImageFile, encoded: bytes) -> bool:
+    """Also by TensorFlow's measure, which takes in end markers and a PNG's checksums."""
+    assert image.fp is not None
+    end = END_MARKERS.get(image.format or "", b"")
+    if encoded.rfind(end, image.fp.tell()) < 0:  # past the header, which may hold a thumbnail
+        return False
+    try:
+        image.draft("L", (1, 1))  # a JPEG is still read to its end, at an eighth of the size
+        image.load()
+        if image.format == "PNG":
+            Image.open(io.BytesIO(encoded), formats=["PNG"]).verify()
+    except (OSError, SyntaxError, ValueError, EOFError):
+        return False
+    return True
+
+
+def is_past_limit(scan: Scan) -> bool:
+    return scan.fault == TOO_LARGE

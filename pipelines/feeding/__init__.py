@@ -1,0 +1,1 @@
+"""The tf.data pipeline from a dataset to a model's batches."""

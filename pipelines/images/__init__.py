@@ -1,0 +1,1 @@
+"""Single pictures: decoding, letterboxing, video, tiles, drawing and selective search."""

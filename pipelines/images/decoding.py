@@ -1,0 +1,216 @@
+"""Decoding images, in stock TensorFlow operations wherever those can do it.
+
+Training, evaluation, prediction and the SavedModel all get their pixels here.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from kdet.errors import InputError
+from kdet.pipelines.images.pillow_files import (
+    MAX_PIXELS,
+    TOO_LARGE,
+    open_image,
+    orientation,
+    stored_pixels,
+)
+from kdet.storage.reading import FileError, read_bytes
+
+UNREADABLE = (
+    "kdet: image_bytes must be a JPEG, PNG, GIF, still WebP, or uncompressed BMP of 8, 24 or 32 "
+    "bits; convert TIFF and other formats to PNG"
+)
+
+_PNG, _EXIF = b"\x89PNG", b"Exif\0\0"
+_BGRA_MASKS = bytes.fromhex("0000ff00 00ff0000 ff00")
+_EXIF_BYTES = 1 << 16  # the most that a JPEG segment holds
+_JPEG_HEAD = 4 * _EXIF_BYTES
+_ORIENTATION_TAG = 0x0112
+_DECODING_ERRORS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.NotFoundError,
+    tf.errors.UnknownError,
+    FileError,
+)
+
+
+def decode(encoded: tf.Tensor) -> tf.Tensor:
+    """Upright RGB [h, w, 3] from the bytes of an image file. It may call Pillow."""
+    encoded = tf.convert_to_tensor(encoded)
+
+    def through_pillow() -> tf.Tensor:
+        pixels, turn = tf.numpy_function(_pillow, [encoded], [tf.uint8, tf.int32], stateful=False)
+        return _turned(tf.ensure_shape(pixels, [None, None, 3]), tf.ensure_shape(turn, []))
+
+    return _decode(encoded, through_pillow)
+
+
+def decode_in_graph(encoded: tf.Tensor) -> tf.Tensor:
+    """`decode` in stock operations alone, for a SavedModel. What they cannot read is refused."""
+    encoded = checked(encoded, _stated_pixels(encoded) <= MAX_PIXELS, TOO_LARGE)
+    return _decode(encoded, lambda: _decode_bmp_or_gif(encoded))
+
+
+def checked(value: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
+    """`value`, which a graph gets only once `condition` has held."""
+    with tf.control_dependencies([tf.Assert(condition, [message])]):
+        return tf.identity(value)
+
+
+def _decode(encoded: tf.Tensor, otherwise: Callable[[], tf.Tensor]) -> tf.Tensor:
+    def jpeg() -> tf.Tensor:
+        # The default method is less exact, and gives other pixels than Pillow and OpenCV do.
+        image = tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
+        return _turned(image, _orientation(tf.strings.substr(encoded, 0, _JPEG_HEAD), _EXIF))
+
+    def png() -> tf.Tensor:
+        return _turned(tf.io.decode_png(encoded, channels=3), _orientation(encoded, b"eXIf"))
+
+    def webp() -> tf.Tensor:
+        # It can only be decoded with the channels that it has.
+        return _turned(_decode_any(encoded, 0), _orientation(encoded, b"EXIF", skip=4))
+
+    def other() -> tf.Tensor:
+        head = _bytes(encoded, 0, 32)
+        animated = _has(head, 12, b"VP8X") & (tf.bitwise.bitwise_and(head[20], 2) > 0)
+        kinds = [(_has(head, 0, _PNG), png), (_has(head, 8, b"WEBP") & ~animated, webp)]
+        return tf.case(kinds, otherwise)
+
+    return tf.ensure_shape(tf.cond(tf.io.is_jpeg(encoded), jpeg, other), [None, None, 3])
+
+
+def _decode_bmp_or_gif(encoded: tf.Tensor) -> tf.Tensor:
+    head = _bytes(encoded, 0, 64)
+    plain = _has(head, 30, b"\0") | _has(head, 54, _BGRA_MASKS)
+    bmp = _has(head, 0, b"BM") & (head[14] >= 40) & plain & _is_any(head[28], 8, 24, 32)
+    encoded = checked(encoded, bmp | _has(head, 0, b"GIF8"), UNREADABLE)
+
+    def indexed() -> tf.Tensor:  # TensorFlow skips the palette
+        palette = tf.reshape(_bytes(encoded, 14 + tf.cast(head[14], tf.int32), 1024), [256, 4])
+        return tf.gather(palette[:, 2::-1], tf.cast(_decode_any(encoded, 0)[..., 0], tf.int32))
+
+    return tf.cond(bmp & tf.equal(head[28], 8), indexed, lambda: _decode_any(encoded, 3))
+
+
+def _decode_any(encoded: tf.Tensor, channels: int) -> tf.Tensor:
+    return tf.io.decode_image(encoded, channels, expand_animations=False)[..., :3]
+
+
+def _has(head: tf.Tensor, offset: int, text: bytes) -> tf.Tensor:
+    return tf.reduce_all(tf.equal(head[offset : offset + len(text)], list(text)))
+
+
+def _pillow(encoded: bytes | np.ndarray) -> tuple[np.ndarray, np.int32]:
+    with open_image(Path("image"), np.asarray(encoded, object).item()) as image:
+        return stored_pixels(image), np.int32(orientation(image))
+
+
+def _bytes(text: tf.Tensor, start: tf.Tensor | int, count: int) -> tf.Tensor:
+    """[count] uint8, with zeros past the end of `text`."""
+    start = tf.minimum(start, tf.strings.length(text))
+    return tf.io.decode_raw(tf.strings.substr(text, start, count), tf.uint8, fixed_length=count)
+
+
+def _stated_pixels(encoded: tf.Tensor) -> tf.Tensor:
+    """Width times height, from the header alone. 0 for a format that the graph does not read."""
+
+    def from_first_bytes() -> tf.Tensor:
+        head = _bytes(encoded, 0, 32)
+
+        def sides(*places: list[int]) -> tf.Tensor:
+            """A number from each list of bytes, which has the lowest byte first."""
+            digits = tf.cast(tf.gather(head, places), tf.int64)
+            return tf.reduce_sum(digits * 256 ** np.arange(len(places[0])), axis=1)
+
+        bmp = sides([18, 19, 20, 21], [22, 23, 24, 25])
+        kinds = {
+            (0, _PNG): sides([19, 18, 17, 16], [23, 22, 21, 20]),
+            (0, b"GIF8"): sides([6, 7], [8, 9]),
+            (0, b"BM"): tf.minimum(bmp, 2**32 - bmp),  # a negative height means top row first
+            (8, b"WEBPVP8 "): sides([26, 27], [28, 29]) % 2**14,
+            (8, b"WEBPVP8L"): sides([21, 22, 23, 24]) // [1, 2**14] % 2**14 + 1,
+            (8, b"WEBPVP8X"): sides([24, 25, 26], [27, 28, 29]) + 1,
+        }
+        is_kind = tf.stack([_has(head, *mark) for mark in kinds])
+        return tf.reduce_sum(tf.stack([*kinds.values()])[is_kind], axis=0)
+
+    def from_jpeg() -> tf.Tensor:
+        return tf.image.extract_jpeg_shape(encoded, tf.int64)[:2]
+
+    stated = tf.cond(tf.io.is_jpeg(encoded), from_jpeg, from_first_bytes)
+    return tf.reduce_prod(tf.cast(stated, tf.float64))  # a PNG's could overflow an integer
+
+
+def _turned(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    def turned() -> tf.Tensor:
+        swapped = tf.cond(orientation >= 5, lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
+        flips = tf.stack([_is_any(orientation, 3, 4, 7, 8), _is_any(orientation, 2, 3, 6, 7)])
+        return tf.reverse(swapped, tf.where(flips)[:, 0])
+
+    return tf.cond((orientation > 1) & (orientation <= 8), turned, lambda: image)
+
+
+def _is_any(value: tf.Tensor, *options: int | bytes) -> tf.Tensor:
+    return tf.reduce_any(tf.equal(value[..., None], options), axis=-1)
+
+
+def _orientation(encoded: tf.Tensor, marker: bytes, skip: int = 0) -> tf.Tensor:
+    """The EXIF orientation, or 0 if there is none. TensorFlow's decoders ignore it.
+
+    EXIF data is a small TIFF file, which starts `skip` bytes after `marker`.
+    """
+    parts = tf.strings.split([encoded], marker).values[1:]
+
+    def read() -> tf.Tensor:
+        def cut(start: tf.Tensor | int, count: int) -> tf.Tensor:
+            start = tf.minimum(start, tf.strings.length(parts))
+            return tf.strings.substr(parts, start, tf.fill(tf.shape(parts), count))
+
+        # Compressed pixels can spell a marker by chance, but not a TIFF header too.
+        starts = skip + len(_EXIF) * tf.cast(tf.equal(cut(skip, len(_EXIF)), _EXIF), tf.int32)
+        found = cut(starts, _EXIF_BYTES)[_is_any(cut(starts, 4), b"II*\0", b"MM\0*")]
+        tiff = _bytes(tf.concat([found, [b""]], axis=0)[0], 0, _EXIF_BYTES)
+        little_endian = tf.equal(tiff[0], ord("I"))
+
+        def uint16(offset: tf.Tensor) -> tf.Tensor:
+            offset = tf.minimum(offset, _EXIF_BYTES - 2)
+            first, second = (tf.cast(tf.gather(tiff, offset + n), tf.int32) for n in (0, 1))
+            return tf.where(little_endian, first + 256 * second, 256 * first + second)
+
+        directory = uint16(tf.where(little_endian, 4, 6))  # the low half of a 32-bit offset
+        entries = directory + 2 + 12 * tf.range(uint16(directory))
+        # The value should have 16 bits. Some writers give it 32, of which one half is 0.
+        is_long = tf.equal(uint16(entries + 2), 4)
+        values = uint16(entries + 8) + tf.where(is_long, uint16(entries + 10), 0)
+        values = tf.where(tf.equal(uint16(entries), _ORIENTATION_TAG), values, 0)
+        return tf.reduce_max(tf.concat([values, [0]], axis=0))
+
+    return tf.cond(tf.size(parts) > 0, read, lambda: 0)
+
+
+@contextmanager
+def naming_bad_images(paths: Iterable[Path]) -> Iterator[None]:
+    """If TensorFlow fails on an image, find out which: its own errors do not name the file."""
+    try:
+        yield
+    except _DECODING_ERRORS:
+        for path in paths:
+            try:
+                decode(tf.io.read_file(str(path)))
+            except (tf.errors.OpError, FileError) as error:
+                raise InputError(f"{path}: the image is truncated or damaged") from error
+        raise
+
+
+def pixels_of(source: Path | np.ndarray) -> tf.Tensor:
+    if not isinstance(source, Path):
+        return source
+    encoded = read_bytes(source)
+    with open_image(source, encoded):  # refuses what is not an image, or is too large
+        pass
+    with naming_bad_images([source]):
+        return decode(tf.constant(encoded))

@@ -1,0 +1,83 @@
+"""Image files through Pillow: finding them, their size, and the kinds that TensorFlow lacks."""
+
+import io
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from kdet.storage.paths import visible_files
+from kdet.storage.reading import FileError, reading
+
+MAX_PIXELS = 160_000_000  # TensorFlow's JPEG decoder stops at 179 million
+TOO_LARGE = f"the image has more than the limit of {MAX_PIXELS // 10**6} megapixels"
+
+# Pillow knows more, among them EPS, which it reads by running it.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
+# HEIC and DNG are listed too, so that they are reported and not passed over.
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp"),
+    *(".tif", ".tiff", ".heic", ".avif", ".jp2", ".ppm", ".pgm", ".dng"),
+}
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS decides
+
+
+def find_images(folder: Path) -> list[Path]:
+    return visible_files(folder, SUFFIXES)
+
+
+@contextmanager
+def open_image(path: Path, encoded: bytes | None = None) -> Iterator[ImageFile.ImageFile]:
+    """The image at `path`, or in its bytes, not yet decoded. Errors within name the file."""
+    with reading(path, "image data", EOFError, IndexError, RuntimeError, struct.error):
+        try:
+            image = Image.open(path if encoded is None else io.BytesIO(encoded), formats=FORMATS)
+        except UnidentifiedImageError as error:
+            raise FileError(path, "not a JPEG, PNG, BMP, GIF, WebP or TIFF image") from error
+        except Image.DecompressionBombError as error:
+            raise FileError(path, TOO_LARGE) from error
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise FileError(path, TOO_LARGE)
+            if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+                raise FileError(
+                    path, "signed or 32-bit pixels have no set range; save 8 or 16 bits"
+                )
+            yield image
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation, 1 to 8, that is still to be applied. Pillow turns a TIFF itself."""
+    if image.format == "PNG":
+        image.load()  # the tag may follow the pixels
+    if "exif" not in image.info:
+        return 1
+    exif = Image.Exif()
+    with suppress(SyntaxError, struct.error):  # damaged metadata does not spoil the picture
+        exif.load(image.info["exif"])
+    value = exif.get(ExifTags.Base.Orientation)
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return (size[1], size[0]) if orientation >= 5 else size
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """Height and width as `decoding.decode` gives them."""
+    with open_image(path) as image:
+        return turned_size((image.height, image.width), orientation(image))
+
+
+def stored_pixels(image: Image.Image) -> np.ndarray:
+    """RGB [h, w, 3] as TensorFlow's decoders give it: no alpha, and the high byte of 16 bits."""
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.format == "GIF":  # what is transparent is black
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))

@@ -1,0 +1,105 @@
+"""From a detector's shortlist to final boxes in the original images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kdet.evaluation.types import Detections, box_areas, joined
+from kdet.ops.types import PADDING
+from kdet.pipelines.images.letterbox import per_corner
+from kdet.pipelines.images.tiles import Size, Tile
+
+
+def final_detections(
+    shortlist: dict[str, tf.Tensor],
+    extents: tf.Tensor,
+    sizes: tf.Tensor,
+    score_threshold: float,
+    nms_threshold: float,
+    max_detections: int,
+) -> dict[str, tf.Tensor]:
+    """What `model.call` returns, in the pixels of images of `sizes` letterboxed to `extents`.
+
+    Combined NMS has only a CPU kernel and none for XLA, so this runs outside the compiled step.
+    """
+    boxes = tf.convert_to_tensor(shortlist["boxes"])
+    on_picture = tf.reduce_all(boxes[..., :2] < tf.minimum(boxes, per_corner(extents))[..., 2:], -1)
+    confident = on_picture & (shortlist["scores"] > score_threshold)
+    # Only the classes that occur get a column, since a model may have thousands.
+    present, columns = tf.unique(tf.reshape(tf.where(confident, shortlist["labels"], 0), [-1]))
+    columns = tf.where(confident, tf.reshape(columns, tf.shape(confident)), PADDING)
+    # Ranks stand in for the sorted scores, so that ties fall as in `call`. RoI pooling makes many.
+    total = tf.shape(boxes)[1]
+    ranks = tf.cast(tf.range(total, 0, -1), tf.float32)
+    class_ranks = tf.one_hot(columns, tf.maximum(tf.size(present), 1)) * ranks[:, None]
+    # The operation speaks of yxyx, but overlap is the same in either order.
+    boxes, ranks, _, count = tf.image.combined_non_max_suppression(
+        boxes[:, :, None, :],
+        class_ranks,
+        max_output_size_per_class=max_detections,
+        max_total_size=max_detections,
+        iou_threshold=nms_threshold,
+        score_threshold=0.5,
+        clip_boxes=False,
+    )
+    found = tf.sequence_mask(count, max_detections)
+    rows = total - tf.maximum(tf.cast(ranks, tf.int32), 1)
+    return {
+        "boxes": tf.minimum(boxes * per_corner(sizes / extents), per_corner(sizes)),
+        "scores": tf.where(found, tf.gather(shortlist["scores"], rows, batch_dims=1), 0.0),
+        "labels": tf.where(found, tf.gather(shortlist["labels"], rows, batch_dims=1), PADDING),
+        "count": count,
+    }
+
+
+def detections_of(
+    shortlist: dict[str, Any], extents: Any, sizes: Any, score: float, iou: float, count: int
+) -> list[Detections]:
+    """`final_detections` for each image, without padding."""
+    with tf.device("CPU"):
+        return unpadded(
+            _final_detections(shortlist, extents, sizes, float(score), float(iou), count)
+        )
+
+
+def unpadded(found: dict[str, tf.Tensor]) -> list[Detections]:
+    columns = (found[key].numpy() for key in ("count", *Detections._fields))
+    return [Detections(*rows).select(slice(count)) for count, *rows in zip(*columns, strict=True)]
+
+
+def merged(
+    parts: Sequence[tuple[Tile, Detections]], size: Size, nms_threshold: float
+) -> Detections:
+    """One picture's detections from those of its tiles, best first."""
+    owned = []
+    for tile, found in parts:
+        boxes = np.minimum(found.boxes + tile.origin[::-1] * 2, size[::-1] * 2).astype("float32")
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        inside = ((centres >= tile.core[:2]) & (centres <= tile.core[2:])).all(axis=1)
+        owned.append(found._replace(boxes=boxes).select(inside & (box_areas(boxes) > 0)))
+    found = joined(owned)[0]
+    found = found.select(np.argsort(-found.scores, kind="stable"))
+    if not len(found.labels):
+        return found
+    shortlist = {key: column[None] for key, column in found._asdict().items()}
+    whole = np.array([size], "float32")
+    return detections_of(shortlist, whole, whole, -np.inf, nms_threshold, len(found.labels))[0]
+
+
+# One graph serves every model, batch and threshold.
+_final_detections = tf.function(
+    final_detections,
+    input_signature=[
+        {
+            "boxes": tf.TensorSpec([None, None, 4]),
+            "scores": tf.TensorSpec([None, None]),
+            "labels": tf.TensorSpec([None, None], tf.int32),
+        },
+        *[tf.TensorSpec([None, 2])] * 2,
+        *[tf.TensorSpec([])] * 2,
+        tf.TensorSpec([], tf.int32),
+    ],
+    autograph=False,
+)

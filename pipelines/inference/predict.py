@@ -1,0 +1,135 @@
+"""Detections for pictures of any size, and for videos."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from kdet.errors import InputError
+from kdet.evaluation.types import Detections
+from kdet.pipelines.images.decoding import pixels_of
+from kdet.pipelines.images.drawing import draw_detections
+from kdet.pipelines.images.selective_search import padded, search
+from kdet.pipelines.images.video import read_frames
+from kdet.pipelines.inference.opening import Model, open_model
+from kdet.pipelines.inference.runner import find
+from kdet.pipelines.inference.sources import Picture, Source, expand, frames_of
+from kdet.storage.paths import unused_path
+from kdet.storage.reading import StrPath
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SCORE = 0.3
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One image's or frame's detections, best first, in its upright pixels."""
+
+    image: Path | np.ndarray  # for a frame, the video
+    boxes: np.ndarray  # [n, 4] xyxy
+    scores: np.ndarray  # [n]
+    labels: np.ndarray  # [n] indices into the model's class list
+    class_names: list[str]  # [n]
+    size: tuple[int, int]  # height and width
+    frame: int | None = None  # from 0
+    name: str = "image"  # the file's stem, with folders if two inputs share one
+
+    @property
+    def stem(self) -> str:
+        return self.name if self.frame is None else f"{self.name}_{self.frame:06}"
+
+    @property
+    def detections(self) -> Detections:
+        return Detections(self.boxes, self.scores, self.labels)
+
+    def to_json(self) -> dict[str, Any]:
+        rows = zip(self.boxes.tolist(), self.class_names, self.scores.tolist(), strict=True)
+        return {
+            "image": str(self.image) if isinstance(self.image, Path) else None,
+            **({} if self.frame is None else {"frame": self.frame}),
+            "detections": [
+                {"box": [round(v, 2) for v in box], "label": name, "score": round(score, 5)}
+                for box, name, score in rows
+            ],
+        }
+
+    def draw(self, pixels: np.ndarray | None = None) -> Image.Image:
+        """The picture with labelled boxes. It is read again, unless its `pixels` are given."""
+        if pixels is None and self.frame is not None and isinstance(self.image, Path):
+            pixels = next(read_frames(self.image, self.frame))
+        picture = Image.fromarray(np.asarray(pixels_of(self.image if pixels is None else pixels)))
+        return draw_detections(picture, self.detections, self.class_names)
+
+    def save_picture(self, folder: Path) -> Path:
+        """Draw into `folder` under the image's own name, numbered if that is taken."""
+        path = new_file(folder, f"{self.stem}.jpg")
+        self.draw().save(path, quality=92)
+        return path
+
+
+def new_file(folder: Path, name: str) -> Path:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    return unused_path(folder / name)
+
+
+def predict(
+    model: Model | StrPath,
+    images: Source | Iterable[Source],
+    score: float = DEFAULT_SCORE,
+    batch_size: int | None = None,
+) -> list[Prediction]:
+    """Detect objects above `score` in images, videos, folders, patterns or uint8 RGB arrays.
+
+    An unreadable file in a folder or pattern is logged and passed over. A named one is an error.
+    `batch_size` is by default 8, and up to 32 on a large GPU.
+    """
+    return list(stream_predictions(model, images, score, batch_size))
+
+
+def stream_predictions(
+    model: Model | StrPath,
+    images: Source | Iterable[Source],
+    score: float = DEFAULT_SCORE,
+    batch_size: int | None = None,
+) -> Iterator[Prediction]:
+    """`predict`, one at a time. An iterator, such as a camera's frames, is read as it goes."""
+    if isinstance(images, Iterator):
+        return predictions_of(
+            open_model(model), chain.from_iterable(map(expand, images)), score, batch_size
+        )
+    pictures = expand(images)
+    return predictions_of(open_model(model), pictures, score, batch_size)
+
+
+def predictions_of(
+    model: Model, pictures: Iterable[Picture], score: float, batch_size: int | None = None
+) -> Iterator[Prediction]:
+    pictures, cap, read, has_warned = iter(pictures), model.max_detections, False, False
+    if (first := next(pictures, None)) is None:
+        return
+    for picture, size, found in find(model, frames_of(chain([first], pictures)), score, batch_size):
+        read = True
+        if len(found.labels) == cap and not (has_warned or model.tile):
+            has_warned = True
+            log.warning("A picture reached the cap of %d detections; see --max-detections", cap)
+        names = [model.class_names[label] for label in found.labels]
+        yield Prediction(
+            picture.video or picture.source, *found, names, size, picture.frame, picture.stem
+        )
+    if not read:
+        raise InputError("none of the files could be read")
+
+
+def propose(model: Model | StrPath, images: Source | Iterable[Source]) -> np.ndarray:
+    """The model's proposals for each picture, in its upright pixels: [B, P, 4], padded with 0."""
+    detector = open_model(model)
+    if not detector.search_size:
+        raise InputError(f"{detector.name} takes no proposals")
+    found = search(detector, [picture.source for picture in expand(images)])
+    return padded(list(found), detector.max_proposals)

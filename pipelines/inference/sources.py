@@ -1,0 +1,105 @@
+"""The pictures that users pass in: files, folders, patterns, videos, arrays and Pillow images."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from kdet.errors import InputError
+from kdet.pipelines.images import pillow_files, video
+from kdet.pipelines.images.pillow_files import stored_pixels
+from kdet.storage.paths import visible_files
+from kdet.storage.reading import StrPath
+
+log = logging.getLogger(__name__)
+
+Source = StrPath | np.ndarray
+
+SUFFIXES = pillow_files.SUFFIXES | video.SUFFIXES
+OUTPUT_MARK = ".kdet-predictions"  # in a folder that `kdet predict` made
+
+
+class Picture(NamedTuple):
+    source: Path | np.ndarray  # a file, or pixels
+    optional: bool = False  # if it cannot be read, say so and go on
+    video: Path | None = None
+    frame: int | None = None  # in that video, from 0
+    stem: str = "image"  # for the files that are written about it
+
+    def fail(self, error: InputError) -> None:
+        if not self.optional:
+            raise error
+        log.warning("Passed over %s", error)
+
+
+def expand(images: Source | Iterable[Source]) -> list[Picture]:
+    """What a folder or a pattern holds is optional. Videos stay whole until `frames_of`."""
+    single = isinstance(images, str | os.PathLike | Image.Image)
+    items: Any = [images] if single or getattr(images, "ndim", 4) < 4 else images
+    pictures: list[Picture] = []
+    for item in items:
+        if isinstance(item, str | os.PathLike):
+            pictures += _files(item)
+            continue
+        if isinstance(item, Image.Image):
+            item = stored_pixels(ImageOps.exif_transpose(item))
+        array = np.asarray(item)
+        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+            raise InputError(
+                f"an image array must be uint8 RGB [h, w, 3], not {array.dtype} {list(array.shape)}"
+            )
+        pictures.append(Picture(array))
+    return _with_stems(pictures)
+
+
+def _with_stems(pictures: list[Picture]) -> list[Picture]:
+    """If two files share a stem, all take their path from the common folder, or its suffix too."""
+    paths = {
+        p.source: Path(os.path.abspath(p.source)) for p in pictures if isinstance(p.source, Path)
+    }
+    stems = {path: path.stem for path in paths}
+    for keep_suffix in (False, True):
+        if len(set(stems.values())) < len(set(paths.values())):
+            root = os.path.commonpath([path.parent for path in paths.values()])
+            below = {path: whole.relative_to(root) for path, whole in paths.items()}
+            stems = {
+                k: (p if keep_suffix else p.with_suffix("")).as_posix() for k, p in below.items()
+            }
+    return [p._replace(stem=stems[p.source]) if isinstance(p.source, Path) else p for p in pictures]
+
+
+def frames_of(pictures: Iterable[Picture]) -> Iterator[Picture]:
+    for picture in pictures:
+        if not (isinstance(path := picture.source, Path) and path.suffix.lower() in video.SUFFIXES):
+            yield picture
+            continue
+        try:
+            for number, frame in enumerate(video.read_frames(path)):
+                yield Picture(frame, video=path, frame=number, stem=picture.stem)
+        except InputError as error:
+            picture.fail(error)
+
+
+def _files(given: StrPath) -> list[Picture]:
+    if given == "":
+        raise InputError("a path is empty")
+    if (path := Path(given)).is_dir():
+        files = visible_files(path, SUFFIXES)
+        folders = {folder for file in files for folder in file.relative_to(path).parents[:-1]}
+        outputs = {path / folder for folder in folders if (path / folder / OUTPUT_MARK).exists()}
+        files = [file for file in files if outputs.isdisjoint(file.parents)]
+    elif path.exists():
+        return [Picture(path)]
+    elif glob.escape(str(path)) != str(path):
+        matches = map(Path, sorted(glob.iglob(str(path), recursive=True)))
+        files = [file for file in matches if file.suffix.lower() in SUFFIXES and file.is_file()]
+    else:
+        raise InputError(f"{path}: no such file or folder")
+    if not files:
+        raise InputError(f"{path}: there are no images or videos here")
+    return [Picture(file, optional=True) for file in files]

@@ -1,0 +1,1 @@
+"""`kdet eval` and its report."""

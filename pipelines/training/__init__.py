@@ -1,0 +1,1 @@
+"""`kdet train`: its settings, set-up, recipes and run folder."""

@@ -1,0 +1,129 @@
+"""A whole training run, from settings to a run folder."""
+
+import json
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kdet.backend.gpu import device_name, gpu_names, set_up_devices
+from kdet.backend.nvidia import unusable_card
+from kdet.detectors.base import Detector
+from kdet.factory import load_model
+from kdet.pipelines.datasets.dataset import Dataset
+from kdet.pipelines.feeding.feed import Feed
+from kdet.pipelines.images.decoding import naming_bad_images
+from kdet.pipelines.inference.predict import stream_predictions
+from kdet.pipelines.scoring.evaluate import measure
+from kdet.pipelines.scoring.report import write_report
+from kdet.pipelines.training.cluster import Cluster
+from kdet.pipelines.training.loop.fitting import Fitting, naming_lack_of_memory
+from kdet.pipelines.training.run_folder import RunFolder, choose_location, claimed, opened
+from kdet.pipelines.training.run_setup import Setup, begin, join
+from kdet.pipelines.training.settings import TrainConfig, given_settings, model_name
+from kdet.pipelines.training.stages import RECIPES
+from kdet.storage.atomic import replacing
+from kdet.storage.reading import StrPath
+
+log = logging.getLogger(__name__)
+
+SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path | str  # the text of a remote one
+    model: Detector  # the best one
+    metrics: dict[str, Any]  # of that model, on the validation split
+
+
+def train(
+    model: str | None = None,
+    data: Dataset | StrPath | None = None,
+    out: StrPath | None = None,
+    config: StrPath | None = None,
+    resume: bool = False,
+    strategy: tf.distribute.Strategy | None = None,
+    **settings: Any,
+) -> Run:
+    """What `kdet train` does. `settings` are those of a config file, and win over `config`.
+
+    Without `data` it trains on the built-in dataset. With `resume` it goes on with the run in
+    `out`, if there is one. `strategy` replaces the default one, which has all the GPUs.
+    """
+    set_up_devices()
+    cluster = Cluster(strategy)
+    loaded = data if isinstance(data, Dataset) else None
+    paths = {"data": loaded.path, "val_data": loaded.val_path} if loaded else {"data": data}
+    arguments = {"model": model, **paths, **settings}
+    if not resume:  # now, so that a mistake leaves no folder
+        arguments["model"] = model = TrainConfig.load(config, arguments).model
+    elif out is None:
+        model = model_name(given_settings(config, arguments))
+    with cluster.naming_lost_workers(), ExitStack() as stack:
+        with cluster.led_by_chief() as shared:
+            if cluster.is_chief:
+                folder = stack.enter_context(claimed(choose_location(out, model, resume), resume))
+                setup = begin(folder, config, arguments, loaded, cluster)
+                shared["location"] = str(folder.location)
+        if not cluster.is_chief:
+            folder = stack.enter_context(opened(shared["location"]))
+            setup = join(folder, loaded)
+        if setup is not None:
+            stack.enter_context(naming_lack_of_memory(setup.config, setup.model))
+            _fit(Fitting(setup.config, setup.dataset, folder, cluster), setup.model, setup.feed)
+        cluster.wait()  # the others are done with the checkpoints
+        with cluster.led_by_chief() as shared:
+            if cluster.is_chief:
+                best = _finish(folder, setup)
+                shared["metrics"] = json.loads(folder.metrics.read_text())
+        if not cluster.is_chief:
+            best = load_model(folder.location)
+        return Run(folder.location, best, shared["metrics"])
+
+
+def _fit(run: Fitting, model: Detector, training: Feed) -> None:
+    config = run.config
+    start = "from scratch" if config.is_from_scratch() else f"weights: {config.weights}"
+    if config.backbone:
+        start = f"{config.preset}, {config.backbone}, {start}"
+    size = "{}x{} px".format(*model.image_size)
+    if model.tile:
+        size += " from tiles of {}x{}".format(*model.tile)
+    run.say(f"{model.name} ({start}), {size}, into {run.folder.location}")
+    run.say(f"Training on {device_name()}, with the {keras.backend.backend()} backend")
+    if not gpu_names():
+        if reason := unusable_card():
+            run.say(reason)
+        elif config.preset == "paper" and config.backbone:
+            log.info("No GPU was found. On a CPU, --preset small trains many times faster")
+    paths = [record.path for split in ("train", "val") for record in run.dataset.split(split)]
+    with naming_bad_images(paths):
+        RECIPES[config.recipe()](run, model, training)
+
+
+def _finish(folder: RunFolder, setup: Setup | None) -> Detector:
+    """Evaluate the best model, unless the run had finished before, and drop the checkpoints."""
+    best = load_model(folder.path)
+    if setup is None:
+        log.info("%s: this run has finished", folder.location)
+    else:
+        dataset = setup.dataset
+        evaluation = measure(best, dataset, batch_size=SAMPLES)  # one shape, one compilation
+        write_report(evaluation, folder.path, setup.config.model, run=folder.path)
+        samples = [record.path for record in dataset.split("val")[:SAMPLES]]
+        for prediction in stream_predictions(best, samples, batch_size=SAMPLES):
+            prediction.save_picture(folder.path / "samples")
+        with replacing(folder.metrics) as place:
+            place.write_text(json.dumps(evaluation.metrics, indent=2) + "\n")
+        if left_out := sum(map(len, dataset.left_out.values())):
+            log.warning(
+                "%d missing or damaged images were left out; `kdet check` lists them", left_out
+            )
+        log.info("Saved best.keras, report.html and pictures in samples/ in %s", folder.location)
+    folder.finish()
+    return best
