@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
-.PHONY: demo test lint references
+.PHONY: demo test test-slow lint references
 
 demo: .venv/.runtime
 	$(BIN)/kdet train --model retinanet
 
 test: .venv/.test
-	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadgroup tests/library -m "not one_backend"
-	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadgroup
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow"
+
+test-slow: .venv/.test
+	KERAS_BACKEND=tensorflow $(PYTEST) -m slow
+	KERAS_BACKEND=jax $(PYTEST) tests/library -m "not one_backend"
 
 lint: .venv/.test
 	$(BIN)/ruff check .
