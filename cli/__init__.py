@@ -17,11 +17,13 @@ from kdet.cli.models import models
 from kdet.cli.predict import predict
 from kdet.cli.train import train
 
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
+
 
 @click.group(
     cls=Commands,
     commands=[train, evaluate, predict, export, import_model, check, convert, anchors, models],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings=_SETTINGS,
 )
 @click.version_option(kdet.__version__, prog_name="kdet")
 def main() -> None:

@@ -7,8 +7,8 @@ from kdet.cli.datasets import prepare_to_read
 
 @click.command()
 @click.argument("path")
-@click.option("-k", "count", type=click.IntRange(1, 100), default=9, show_default=True)
-@click.option("--image-size", type=click.IntRange(1), default=416, show_default=True)
+@click.option("-k", "count", type=click.IntRange(1, 100), default=9)
+@click.option("--image-size", type=click.IntRange(1), default=416)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def anchors(path: str, count: int, image_size: int, as_json: bool) -> None:
     """Fit K anchors to the training boxes of a dataset."""

@@ -9,13 +9,20 @@ from kdet.cli.console import print_table, start_tensorflow
 from kdet.cli.datasets import prepare_to_read, val_data_option
 from kdet.cli.options import image_size
 
+_COUNTS = {
+    "images": "images",
+    "background": "without objects",
+    "most_boxes": "most boxes in one",
+    "boxes": "boxes",
+}
+
 
 @click.command()
 @click.argument("path")
 @val_data_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--draw", type=Path, metavar="DIR", help="Save augmented training pictures here.")
-@click.option("--samples", type=click.IntRange(1), default=16, show_default=True, help="To draw.")
+@click.option("--samples", type=click.IntRange(1), default=16, help="To draw.")
 @click.option("--model", metavar="NAME", help="Check this detector's anchors, and draw for it.")
 @click.option("--preset", type=click.Choice(["paper", "small"]), help="As in `kdet train`.")
 @click.option("--image-size", type=image_size, metavar="N|HxW", help="As in `kdet train`.")
@@ -24,7 +31,8 @@ def check(
     path: str, val_data: str | None, as_json: bool, draw: Path | None, samples: int, **settings: Any
 ) -> None:
     """Describe a dataset and list its problems. Fails only if training would."""
-    if with_model := draw is not None or any(settings.values()):
+    with_model = draw is not None or any(settings.values())
+    if with_model:
         start_tensorflow()
     prepare_to_read(path, val_data)
     from kdet.pipelines.datasets.check import check_dataset
@@ -49,12 +57,12 @@ def check(
         _print_problems(report["problems"])
         _print_summary(path, dataset.format, report)
     if fatal:
-        more = f" (and {len(fatal) - 1} more)" * (len(fatal) > 1)
+        more = f" (and {len(fatal) - 1} more)" if len(fatal) > 1 else ""
         raise click.ClickException(f"training would be refused: {_line(fatal[0])}{more}")
 
 
 def _shown(text: str) -> str:
-    """Text from a file, which must not steer the terminal."""
+    """Escape control characters, so that text from a file cannot steer the terminal."""
     return text if text.isprintable() else ascii(text)[1:-1]
 
 
@@ -73,18 +81,15 @@ def _print_problems(problems: list[dict[str, Any]]) -> None:
 def _print_summary(path: str, format: str, report: dict[str, Any]) -> None:
     splits = report["splits"]
     click.echo(f"{_shown(path)}: {format}, {len(report['classes'])} classes\n")
-    counts = {"images": "images", "boxes": "boxes", "background": "without objects"}
-    counts["most_boxes"] = "most boxes in one"
-    rows = [[text, *(str(s[key]) for s in splits.values())] for key, text in counts.items()]
-    rows += [
-        [f"  {_shown(name)}", *(str(split["per_class"][name]) for split in splits.values())]
-        for name in report["classes"]
-    ]
-    print_table([["", *splits], *rows[:1], *rows[2:4], rows[1], *rows[4:]])
-    if cut := report["divided"]:
-        click.echo(
-            "\nTraining divides {from} into {train} train and {val} val images.".format(**cut)
-        )
+    rows = [["", *splits]]
+    for key, heading in _COUNTS.items():
+        rows.append([heading, *(str(split[key]) for split in splits.values())])
+    for name in report["classes"]:
+        rows.append([f"  {_shown(name)}", *(str(s["per_class"][name]) for s in splits.values())])
+    print_table(rows)
+    if divided := report["divided"]:
+        message = "\nTraining divides {from} into {train} train and {val} val images."
+        click.echo(message.format(**divided))
     if sizes := report["box_sizes"]:
         click.echo()
         sides = [[side, *map("{:g}".format, sizes[side].values())] for side in ("width", "height")]

@@ -37,7 +37,7 @@ class Commands(click.Group):
 def start_tensorflow() -> None:
     """Import TensorFlow and Keras without their chatter, unless TF_CPP_MIN_LOG_LEVEL is set."""
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, and keep them
-    atexit.register(gc.freeze)  # or Python spends a second collecting them as it leaves
+    atexit.register(gc.freeze)  # otherwise Python spends a second collecting them at exit
     with nullcontext() if "TF_CPP_MIN_LOG_LEVEL" in os.environ else _quiet():
         import tensorflow as tf
 
@@ -52,7 +52,7 @@ def _quiet() -> Iterator[None]:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    # Some of it is written by C++ before any log level applies.
+    # TensorFlow's C++ code writes some messages before any log level applies.
     screen = os.dup(2)
     try:
         with open(os.devnull, "w") as nowhere:
@@ -75,7 +75,8 @@ def print_metrics(metrics: dict[str, Any]) -> None:
     def show(value: float | None) -> str:
         return "-" if value is None else f"{value:.3f}"
 
-    overall = {name: show(value) for name, value in metrics.items() if name != "per_class"}
+    # The log has already named the images that were left out.
+    overall = {key: show(metrics[key]) for key in metrics if key not in ("per_class", "left_out")}
     classes = [
         (name, show(figures["AP"]), show(figures["AP50"]))
         for name, figures in metrics["per_class"].items()

@@ -1,7 +1,5 @@
 """What the commands that take a dataset share."""
 
-from typing import Any
-
 import click
 
 from kdet.cli.console import start_tensorflow
@@ -20,8 +18,3 @@ def prepare_to_read(*paths: str | None) -> None:
     places = (place for root in roots for place in (root, *root.glob("*/")))
     if any(map(tfrecord.find, places)):
         start_tensorflow()
-
-
-def figures(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Without the images that were left out, which the log has named."""
-    return {key: value for key, value in metrics.items() if key != "left_out"}

@@ -4,22 +4,15 @@ import click
 
 from kdet.cli import options
 from kdet.cli.console import print_metrics, start_tensorflow
-from kdet.cli.datasets import figures, prepare_to_read
+from kdet.cli.datasets import prepare_to_read
 
 
 @click.command("eval")
 @click.argument("model", required=False)
 @click.option("--data", required=True, metavar="PATH", help="A dataset in any format.")
 @click.option("--detections", metavar="RESULTS.json", help="COCO results, in place of MODEL.")
-@click.option(
-    "--split",
-    default="val",
-    show_default=True,
-    help="train, val, test, or all of a set that kdet divides.",
-)
-@click.option(
-    "--metric", type=click.Choice(["coco", "voc07", "voc"]), default="coco", show_default=True
-)
+@click.option("--split", default="val", help="train, val, test, or all of a set that kdet divides.")
+@click.option("--metric", type=click.Choice(["coco", "voc07", "voc"]), default="coco")
 @click.option("--save-detections", metavar="FILE", help="Write MODEL's COCO results to a new file.")
 @click.option("--report", metavar="DIR", help="Write report.html there: curves, errors, pictures.")
 @options.max_detections
@@ -60,4 +53,4 @@ def evaluate(
     if as_json:
         click.echo(json.dumps(metrics))
     else:
-        print_metrics(figures(metrics))
+        print_metrics(metrics)

@@ -7,12 +7,7 @@ from kdet.cli.console import start_tensorflow
 @click.command()
 @click.argument("model")
 @click.option("--out", required=True, metavar="DIR", help="Gets the next numbered version folder.")
-@click.option(
-    "--format",
-    type=click.Choice(["savedmodel", "darknet"]),
-    default="savedmodel",
-    show_default=True,
-)
+@click.option("--format", type=click.Choice(["savedmodel", "darknet"]), default="savedmodel")
 @options.max_detections
 @options.precision
 def export(

@@ -12,9 +12,7 @@ from kdet.cli.console import start_tensorflow
 @click.command()
 @click.argument("model")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@click.option(
-    "--score", type=click.FloatRange(0, 1), default=0.3, show_default=True, help="Lowest to report."
-)
+@click.option("--score", type=click.FloatRange(0, 1), default=0.3, help="Lowest to report.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each image.")
 @click.option(
     "--format",
@@ -58,10 +56,12 @@ def predict(
         pictures = [picture._replace(optional=True) for picture in pictures]
     detector = open_model(adjusted(model, max_detections, precision))
     predictions = predictions_of(detector, pictures, score, batch_size)
-    predictions = chain([next(predictions)], predictions)  # so that a failure leaves no files
+    # Make the first prediction before any folder, so that a failure leaves no files behind.
+    predictions = chain([next(predictions)], predictions)
     if out is not None or formats or not as_json:
         out = output_folder(out or unused_path(Path("runs", "predict")))
-        predictions = predictions if no_pictures else saving_pictures(predictions, out)
+        if not no_pictures:
+            predictions = saving_pictures(predictions, out)
         for name in dict.fromkeys(formats or ["jsonl"]):
             predictions = FORMATS[name](predictions, out, detector.class_names)
     for prediction in predictions:
@@ -71,6 +71,5 @@ def predict(
             counts = Counter(prediction.class_names).most_common()
             found = ", ".join(f"{count} {name}" for name, count in counts)
             frame = "" if prediction.frame is None else f", frame {prediction.frame}"
-            click.echo(
-                f"{click.format_filename(str(prediction.image))}{frame}: {found or 'nothing'}"
-            )
+            image = click.format_filename(str(prediction.image))
+            click.echo(f"{image}{frame}: {found or 'nothing'}")

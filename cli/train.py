@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from kdet.cli.console import print_metrics, start_tensorflow
-from kdet.cli.datasets import figures, val_data_option
+from kdet.cli.datasets import val_data_option
 from kdet.cli.options import image_size
 
 
@@ -56,4 +56,4 @@ def train(**options: Any) -> None:
     from kdet.pipelines.training.train import train
 
     run = train(**{key: value for key, value in options.items() if value is not None})
-    print_metrics(figures(run.metrics))
+    print_metrics(run.metrics)

@@ -17,14 +17,12 @@ def visible_files(folder: Path, suffixes: set[str], depth: int | None = None) ->
     found, ends = [], tuple(suffixes)
     for parent, folders, names in os.walk(folder, followlinks=True):
         here, real = Path(parent), Path(parent).resolve()
-        at_bottom = len(here.parts) - len(folder.parts) == depth
-        folders[:] = [
-            name
-            for name in ([] if at_bottom else folders)
-            if is_visible(name) and not real.is_relative_to((here / name).resolve())  # a loop
-        ]
-        wanted = [name for name in names if name.lower().endswith(ends)]
-        found += [here / name for name in wanted if is_visible(name)]
+        if len(here.parts) - len(folder.parts) == depth:
+            folders.clear()
+        # A link to a folder above this one would be followed for ever.
+        visible = filter(is_visible, folders)
+        folders[:] = [name for name in visible if not real.is_relative_to((here / name).resolve())]
+        found += [here / name for name in names if name.lower().endswith(ends) and is_visible(name)]
     return sorted(found, key=lambda path: path.parts)
 
 

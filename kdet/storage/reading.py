@@ -18,6 +18,8 @@ StrPath = str | os.PathLike[str]
 
 MB = 1 << 20
 MAX_FILE_BYTES = 1024 * MB
+MAX_YAML_BYTES = 1 * MB
+MAX_YAML_VALUES = 200_000  # with aliases written out
 
 _MALFORMED = (ValueError, TypeError, AttributeError, OverflowError, SyntaxError, RecursionError)
 
@@ -81,10 +83,6 @@ def numbered_lines(path: Path, limit: int = MAX_FILE_BYTES) -> list[tuple[int, s
     return [(number, line.strip()) for number, line in lines if line.strip()]
 
 
-MAX_YAML_BYTES = 1 * MB
-MAX_YAML_VALUES = 200_000  # with aliases written out
-
-
 def read_json(path: Path) -> Any:
     with reading(path, "JSON"):
         return json.loads(read_bytes(path))
@@ -110,10 +108,11 @@ def _construct(loader: yaml.BaseLoader | yaml.SafeLoader) -> Any:
     if (root := loader.get_single_node()) is None:
         return None
     nodes = [root]
-    for node in nodes:  # which grows, to all that the aliases stand for
-        if isinstance(node, yaml.CollectionNode):
-            is_mapping = isinstance(node, yaml.MappingNode)
-            nodes += itertools.chain(*node.value) if is_mapping else node.value
+    for node in nodes:  # the list grows until it holds every value, with aliases written out
+        if isinstance(node, yaml.MappingNode):
+            nodes += itertools.chain(*node.value)
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value
         if len(nodes) > MAX_YAML_VALUES:
             raise ValueError(f"its aliases expand past the limit of {MAX_YAML_VALUES:,} values")
     return loader.construct_document(root)

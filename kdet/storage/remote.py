@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -41,19 +41,20 @@ class Remote:
         versions = {
             path.removeprefix(self.root + "/"): _digest(details)
             for path, details in found.items()
-            if path.startswith(self.root + "/") and not path.endswith("/")  # a folder's marker
+            if path.startswith(self.root + "/") and not path.endswith("/")  # that marks a folder
         }
         for name in versions:
             if {"", ".", ".."} & set(re.split(r"[/\\]", name)):
                 raise FileError(f"{self.url}/{name}", "this name has no place in a folder")
         return versions
 
-    def download(self, names: Iterable[str], folder: Path) -> None:
-        if names := list(names):
-            for name in names:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with self._naming():
-                self.files.get([*map(self._path, names)], [str(folder / name) for name in names])
+    def download(self, names: Sequence[str], folder: Path) -> None:
+        if not names:
+            return
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with self._naming():
+            self.files.get([*map(self._path, names)], [str(folder / name) for name in names])
 
     def upload(self, name: str, folder: Path) -> None:
         with self._naming():
@@ -83,6 +84,7 @@ class Remote:
 
     @contextmanager
     def _naming(self) -> Iterator[None]:
+        """Turn whatever the store's client raises into an error that names the folder."""
         try:
             yield
         except ImportError as error:

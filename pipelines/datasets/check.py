@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 ANCHORS = 9
 ANCHOR_SAMPLE = 5000  # boxes
 NETWORK_SIDE = 640
-SIZE_RANGES = {"small": 0, "medium": 32**2, "large": 96**2}  # COCO's, by least area
+SIZE_RANGES = {"small": 0, "medium": 32**2, "large": 96**2}  # the least area of each COCO range
 PERCENTILES = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}
 
 
@@ -24,13 +24,13 @@ def check_dataset(data: Dataset | StrPath, val_data: StrPath | None = None) -> d
     """Splits, classes, box sizes, anchors and every problem; docs/check.md describes the keys."""
     dataset = data if isinstance(data, Dataset) else inspect_dataset(data, val_data=val_data)
     problems = Problems(dataset.problems)
-    for name in ("train", "val") if REFUSED not in problems.by_kind() else ():
-        if not any(len(record.truth.labels) for record in dataset.splits[name]):
-            problems.refuse(dataset.path, f"the {name} images have no boxes")
+    if REFUSED not in problems.by_kind():
+        for name in ("train", "val"):
+            if not any(len(record.truth.labels) for record in dataset.splits[name]):
+                problems.refuse(dataset.path, f"the {name} images have no boxes")
 
     names = dataset.class_names
     splits = {name: dataset.stated.get(name, []) for name in (*dataset.stated, *dataset.left_out)}
-    left_out = {name: len(entries) for name, entries in dataset.left_out.items()}
     if dataset.divided == UNSPLIT:
         del splits[UNSPLIT]
         splits = {name: dataset.splits[name] for name in ("train", "val")} | splits
@@ -41,7 +41,7 @@ def check_dataset(data: Dataset | StrPath, val_data: StrPath | None = None) -> d
         "classes": names,
         "splits": {name: _counts(records, names) for name, records in splits.items()},
         "divided": {"from": dataset.divided, **divided} if divided else None,
-        "left_out": sum(left_out.values()),
+        "left_out": sum(map(len, dataset.left_out.values())),
         "shared_images": sum(problem.kind in (SHARED, NOT_TRAINED_ON) for problem in problems),
         **_shapes([record for records in splits.values() for record in records]),
         "problems": [p._asdict() | {"fatal": p.kind == REFUSED} for p in problems],
@@ -66,9 +66,7 @@ def _shapes(records: list[Record]) -> dict[str, Any]:
         return {"box_sizes": None, "anchors": None}
     sizes = boxes[:, 2:] - boxes[:, :2]
     ranges = np.searchsorted([*SIZE_RANGES.values()], sizes.prod(axis=1), side="right") - 1
-    summary: dict[str, Any] = dict(
-        zip(SIZE_RANGES, np.bincount(ranges, minlength=3).tolist(), strict=True)
-    )
+    summary: dict[str, Any] = {name: int((ranges == n).sum()) for n, name in enumerate(SIZE_RANGES)}
     spread = np.percentile(sizes, [*PERCENTILES.values()], axis=0).round(1)
     for side, values in zip(("width", "height"), spread.T.tolist(), strict=True):
         summary[side] = dict(zip(PERCENTILES, values, strict=True))

@@ -4,7 +4,7 @@ Boxes are checked a split at a time, as columns, since a split can hold a millio
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from kdet.evaluation.types import Truth, box_areas
 from kdet.pipelines.datasets.problems import LEFT_OUT, REFUSED, Problems
 from kdet.pipelines.datasets.records import MAX_BOXES, TOO_MANY_BOXES, Entry, Object, Part, Record
-from kdet.pipelines.datasets.scan import Scan, is_past_limit
-from kdet.pipelines.images.pillow_files import turned_size
+from kdet.pipelines.datasets.scan import Scan
+from kdet.pipelines.images.pillow_files import TOO_LARGE, turned_size
 
 CLIPPED = "Boxes clipped to the image"
 NO_AREA = "Boxes dropped for having no area in the image"
@@ -25,7 +25,8 @@ TURNED = "Images labelled without their EXIF orientation; the boxes are turned w
 ROUNDING = 0.1  # pixels past the edge that are not worth a word
 MAX_FRACTION = 1.5  # a little over 1 is a box that overhangs; far over is a pixel value
 
-_COLUMNS = np.dtype(list(zip(Object._fields, "ddddOO??d", strict=True)))
+_TYPES = (float, float, float, float, object, object, bool, bool, float)
+_COLUMNS = np.dtype(list(zip(Object._fields, _TYPES, strict=True)))
 
 
 def check_part(
@@ -38,8 +39,8 @@ def check_part(
         if len(entry.objects) > MAX_BOXES:
             problems.refuse(entry.source, f"{entry.image.name}: {TOO_MANY_BOXES}", entry.line)
         elif scan.fault:
-            named_by = f" (labels: {entry.source.name})" * bool(entry.objects)
-            kind = REFUSED if is_past_limit(scan) else LEFT_OUT
+            named_by = f" (labels: {entry.source.name})" if entry.objects else ""
+            kind = REFUSED if scan.fault == TOO_LARGE else LEFT_OUT
             problems.add(kind, entry.image, scan.fault + named_by)
             left_out.append(entry)
         else:
@@ -47,41 +48,28 @@ def check_part(
             found.append(scan)
 
     owners = np.repeat(np.arange(len(entries)), [len(entry.objects) for entry in entries])
-    truth = _truth(part, entries, found, owners, labels, problems)
+    truth = _truth(part._replace(entries=entries), found, owners, labels, problems)
     kept = truth.areas > 0
     truth, ends = truth.select(kept), np.bincount(owners[kept], minlength=len(entries)).cumsum()
-    rows = itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
+    spans = itertools.pairwise([0, *ends.tolist()])
     ids = {key: labels[name] for key, name in part.categories.items()}
-    records = [
-        Record(
-            e.image,
-            (s.height, s.width),
-            Truth(*[f[r] for f in truth]),
-            e.image_id,
-            ids,
-            -1,
-            s.digest,
-        )
-        for e, s, r in zip(entries, found, rows, strict=True)
-    ]
+    records = []
+    for entry, scan, (start, end) in zip(entries, found, spans, strict=True):
+        size, own = (scan.height, scan.width), Truth(*[column[start:end] for column in truth])
+        records.append(Record(entry.image, size, own, entry.image_id, ids, digest=scan.digest))
     return records, left_out
 
 
 def _truth(
-    part: Part,
-    entries: Sequence[Entry],
-    scans: Sequence[Scan],
-    owners: np.ndarray,
-    labels: Mapping[str, int],
-    problems: Problems,
+    part: Part, scans: list[Scan], owners: np.ndarray, labels: Mapping[str, int], problems: Problems
 ) -> Truth:
-    """Every box of `entries`, clipped. Those to be dropped have an area of 0."""
-    objects = [item for entry in entries for item in entry.objects]
+    """Every box, clipped, with area 0 if it is to be dropped. `owners` indexes each box's entry."""
+    objects = [item for entry in part.entries for item in entry.objects]
     table = np.fromiter(objects, _COLUMNS, len(objects))
 
     def note(kind: str, rows: np.ndarray, cause: str) -> None:
         for row in np.flatnonzero(rows):
-            item, entry = objects[row], entries[owners[row]]
+            item, entry = objects[row], part.entries[owners[row]]
             box = ", ".join(f"{value:.6g}" for value in stated[row])
             message = f"the {item.name} box [{box}] in {entry.image.name} {cause}"
             problems.add(kind, entry.source, message, item.line)
@@ -100,7 +88,7 @@ def _truth(
 
     sizes = np.array([(scan.width, scan.height) * 2 for scan in scans], float).reshape(-1, 4)
     limits = np.where(sizes > 0, sizes, np.inf)[owners]
-    stated = _upright(stated, limits, part, entries, scans, owners, problems)
+    stated = _upright(stated, limits, part, scans, owners, problems)
     boxes = np.clip(stated, 0, limits)
     classes = np.fromiter(map(labels.__getitem__, table["name"]), np.int32, len(table))
     crowd, difficult, mask_areas = table["crowd"], table["difficult"], table["area"]
@@ -133,14 +121,13 @@ def _upright(
     boxes: np.ndarray,
     limits: np.ndarray,
     part: Part,
-    entries: Sequence[Entry],
-    scans: Sequence[Scan],
+    scans: list[Scan],
     owners: np.ndarray,
     problems: Problems,
 ) -> np.ndarray:
     """`boxes` in upright pixels, and a note for each stated size that is not the upright one."""
-    suspect = np.zeros(len(entries), bool)  # may have been labelled as it is stored
-    for n, (entry, scan) in enumerate(zip(entries, scans, strict=True)):
+    suspect = np.zeros(len(scans), bool)  # images that may have been labelled before being turned
+    for n, (entry, scan) in enumerate(zip(part.entries, scans, strict=True)):
         real = (scan.height, scan.width)
         stored = turned_size(real, scan.orientation)
         if stored != real and entry.size in (real, stored):
@@ -155,10 +142,11 @@ def _upright(
     rows = suspect[owners]
     turns = np.array([scan.orientation for scan in scans], int)[owners[rows], None]
     frames = np.where(turns >= 5, limits[rows, ::-1], limits[rows])
-    # Tools that state the stored size differ in what they show. The boxes may tell which this was.
+    # Of the tools that state the stored size, some show the stored image and some the upright one.
+    # Boxes that fit only the stored image must have been drawn on it.
     fit_stored, fit_upright = ((boxes[rows] <= f + 1).all() for f in (frames, limits[rows]))
     turn = part.ignores_exif or (fit_stored and not fit_upright)
-    for entry in itertools.compress(entries, suspect):
+    for entry in itertools.compress(part.entries, suspect):
         how = "turned with it" if turn else "taken to be in the upright image, so check them"
         message = f"the labels of {entry.image.name} ignore its EXIF orientation; boxes are {how}"
         problems.add(TURNED if turn else SIDEWAYS, entry.source, message, entry.line)

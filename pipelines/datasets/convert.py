@@ -32,12 +32,9 @@ def convert_dataset(
     log.info("%s", dataset)
 
     taken: set[str] = set()
-    splits = {
-        name: {
-            _free_stem(record.path.stem, taken): record for record in _fitted(records, format, name)
-        }
-        for name, records in dataset.stated.items()
-    }
+    splits = {}
+    for name, records in dataset.stated.items():
+        splits[name] = {_free_stem(r.path.stem, taken): r for r in _fitted(records, format, name)}
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
         WRITERS[format](Path(scratch), dataset.class_names, splits)
@@ -47,17 +44,18 @@ def convert_dataset(
 
 
 def _free_stem(stem: str, taken: set[str]) -> str:
-    """Unlike any in `taken`, on every file system, and safe as a line of a list file."""
+    """A stem that clashes with none in `taken` on any file system, and is safe in a list file."""
     free = stem = re.sub(r"[^\w .()+@,=\u0300-\u036f-]|^[ .]| $", "_", stem)
     number = 1
     while loose(free) in taken:
-        free = f"{stem}-{(number := number + 1)}"
+        number += 1
+        free = f"{stem}-{number}"
     taken.add(loose(free))
     return free
 
 
 def _fitted(records: list[Record], format: str, split: str) -> list[Record]:
-    """Without what `format` cannot say, and with a warning if there was any."""
+    """Warn about the boxes that `format` cannot express, and drop the crowds for YOLO."""
     crowds = sum(int(record.truth.crowd.sum()) for record in records)
     difficult = sum(int(record.truth.difficult.sum()) for record in records)
     if format == "voc" and crowds:

@@ -35,37 +35,9 @@ class Dataset:
     problems: Problems = field(default_factory=Problems)
     val_path: Path | None = None  # of a separate validation set
 
-    @classmethod
-    def from_splits(
-        cls,
-        path: Path,
-        format: str,
-        class_names: list[str],
-        splits: dict[str, list[Record]],
-        left_out: dict[str, list[Entry]],
-        problems: Problems,
-    ) -> "Dataset":
-        splits = {
-            name: splits[name] for name in ("train", UNSPLIT, "val", "test") if splits.get(name)
-        }
-        if UNSPLIT in splits and "val" in splits and "train" not in splits:
-            splits, left_out["train"] = (
-                {"train": splits.pop(UNSPLIT), **splits},
-                left_out.pop(UNSPLIT),
-            )
-        stated = dict(splits)
-        _note_shared(splits, problems)
-        divided = None
-        if splits and not {"train", "val"} <= splits.keys():
-            divided = next(name for name in ("train", "val", UNSPLIT, "test") if name in splits)
-            splits[UNSPLIT] = splits[divided]
-            splits["train"], splits["val"] = _divide(splits[UNSPLIT])
-        return cls(path, format, class_names, splits, divided, stated, left_out, problems)
-
     def __repr__(self) -> str:
-        sizes = ", ".join(
-            f"{len(self.splits[n])} {n}" for n in ("train", "val", "test") if n in self.splits
-        )
+        names = [name for name in ("train", "val", "test") if name in self.splits]
+        sizes = ", ".join(f"{len(self.splits[name])} {name}" for name in names)
         how = " (a seeded split)" if self.divided else ""
         empty = sum(not len(r.truth.labels) for records in self.stated.values() for r in records)
         counts = {"without objects": empty, "left out": sum(map(len, self.left_out.values()))}
@@ -109,9 +81,8 @@ class Dataset:
             unseen = self.split("val")
         names = {key.partition(":")[0] for key in seen}
         if namesakes := sum(_digest(record.path.name) in names for record in unseen):
-            log.warning(
-                "%d of these images are named like ones that the model trained on", namesakes
-            )
+            message = "%d of these images are named like ones that the model trained on"
+            log.warning(message, namesakes)
         return unseen
 
     def relabelled(self, records: Sequence[Record], class_names: Sequence[str]) -> list[Record]:
@@ -126,6 +97,22 @@ class Dataset:
         return [replace(r, truth=r.truth._replace(labels=table[r.truth.labels])) for r in records]
 
 
+def with_train_and_val(dataset: Dataset) -> Dataset:
+    """Put freshly read splits in order, and divide one if there is no "train" or no "val"."""
+    names = [name for name in ("train", UNSPLIT, "val", "test") if dataset.splits.get(name)]
+    stated = {name: dataset.splits[name] for name in names}
+    if UNSPLIT in stated and "val" in stated and "train" not in stated:
+        stated = {"train": stated.pop(UNSPLIT), **stated}
+        dataset.left_out["train"] = dataset.left_out.pop(UNSPLIT)
+    _note_shared(stated, dataset.problems)
+    splits, divided = dict(stated), None
+    if splits and not {"train", "val"} <= splits.keys():
+        divided = next(name for name in ("train", "val", UNSPLIT, "test") if name in splits)
+        splits[UNSPLIT] = splits[divided]
+        splits["train"], splits["val"] = _divide(splits[UNSPLIT])
+    return replace(dataset, splits=splits, divided=divided, stated=stated)
+
+
 def _divide(pool: list[Record]) -> tuple[list[Record], list[Record]]:
     """Train and val. Ranking by a hash of the name gives the same split on every machine and
     with every --seed, and nearly the same one after images are added.
@@ -135,7 +122,8 @@ def _divide(pool: list[Record]) -> tuple[list[Record], list[Record]]:
     own = [_digest(record.path.name.partition(".rf.")[0]) for record in pool]
     first: dict[str, str] = {}
     keys = [first.setdefault(r.digest or key, key) for r, key in zip(pool, own, strict=True)]
-    keys = keys if len(first) > 1 else own
+    if len(first) <= 1:  # all are copies of one image, so only their names can divide them
+        keys = own
     ranked = sorted(set(keys))
     held_out = set(ranked[: min(max(round(VAL_SHARE * len(ranked)), 1), MAX_VAL_IMAGES)])
     pairs = list(zip(pool, keys, strict=True))
@@ -143,7 +131,7 @@ def _divide(pool: list[Record]) -> tuple[list[Record], list[Record]]:
 
 
 def _without(records: list[Record], others: list[Record]) -> list[Record]:
-    """With nothing left to learn from, the overlap is meant, as in a test of overfitting."""
+    """Drop copies of `others`. If that leaves no boxes, keep all: it is a test of overfitting."""
     taken = {record.digest for record in others} - {""}
     rest = [record for record in records if record.digest not in taken]
     return rest if any(len(record.truth.labels) for record in rest) else records
@@ -157,7 +145,8 @@ def _note_shared(splits: dict[str, list[Record]], problems: Problems) -> None:
         dropped = spared and {name, later} == {"train", "val"}
         for record in (record for record in others if record.digest in paths):
             message = f"this {later} image is shared with {name}, as {paths[record.digest]}"
-            message += "; it is left out of training" * dropped
+            if dropped:
+                message += "; it is left out of training"
             problems.add(NOT_TRAINED_ON if dropped else SHARED, record.path, message)
 
 

@@ -4,12 +4,11 @@ import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from kdet.evaluation.names import pair_names
 from kdet.pipelines.datasets.cleaning import check_part
-from kdet.pipelines.datasets.dataset import Dataset
+from kdet.pipelines.datasets.dataset import Dataset, with_train_and_val
 from kdet.pipelines.datasets.formats import coco, csv_table, tfrecord, voc, yolo
 from kdet.pipelines.datasets.formats.layout import IMAGE_FOLDERS, split_of, subfolders
 from kdet.pipelines.datasets.problems import NO_TEST, NOT_USED, REFUSED, UNLABELLED, Problems
@@ -32,9 +31,8 @@ def load_dataset(
     """
     if isinstance(data, Dataset) and (val_data is None or Path(val_data) == data.val_path):
         return data
-    dataset = inspect_dataset(
-        data.path if isinstance(data, Dataset) else data, need_images, val_data
-    )
+    path = data.path if isinstance(data, Dataset) else data
+    dataset = inspect_dataset(path, need_images, val_data)
     dataset.problems.report()
     return dataset
 
@@ -44,18 +42,17 @@ def inspect_dataset(
 ) -> Dataset:
     """Like `load_dataset`, but mistakes in the files are only listed, in `problems`."""
     path, problems = local_folder(data), Problems()
-    val_data = None if val_data is None else local_folder(val_data)
+    val_path = None if val_data is None else local_folder(val_data)
     with _without_collection():
         format, (names, parts) = _read(path, problems)
         labels = {name: label for label, name in enumerate(names)}
-        if val_data is not None:
-            other = _read(Path(val_data), problems, names)[1]
-            parts = _with_validation(parts, other.splits, path, Path(val_data), problems)
-            for name, label in zip(
-                other.class_names, pair_names(other.class_names, names), strict=True
-            ):
+        if val_path is not None:
+            _, (val_names, val_parts) = _read(val_path, problems, names)
+            parts = _with_validation(parts, val_parts, path, val_path, problems)
+            for name, label in zip(val_names, pair_names(val_names, names), strict=True):
                 labels[name] = label if label >= 0 else len(names)
-                names = names + [name] * (label < 0)
+                if label < 0:
+                    names.append(name)
 
         images = (entry.image for part in parts.values() for entry in part.entries)
         scans = scan_images(images, path) if need_images or format != "COCO" else None
@@ -65,13 +62,17 @@ def inspect_dataset(
             if not splits[name] and left_out[name] and name != "test":
                 first = left_out[name][0]
                 cause = f"none of its images can be read; the first should be {first.image}"
-                hint = ". To use another split alone, pass its file" * (format in ("COCO", "CSV"))
-                problems.refuse(first.source, cause + hint * (len(parts) > 1))
-        dataset = Dataset.from_splits(path, format, names, splits, left_out, problems)
+                if format in ("COCO", "CSV") and len(parts) > 1:
+                    cause += ". To use another split alone, pass its file"
+                problems.refuse(first.source, cause)
+        dataset = Dataset(
+            path, format, names, splits, left_out=left_out, problems=problems, val_path=val_path
+        )
+        dataset = with_train_and_val(dataset)
     boxed = any(len(record.truth.labels) for records in splits.values() for record in records)
     if REFUSED not in problems.by_kind() and not boxed:
         problems.refuse(path, f"no boxes were found in this {format} dataset")
-    return dataset if val_data is None else replace(dataset, val_path=Path(val_data))
+    return dataset
 
 
 def recognise(path: Path) -> tuple[Path, dict[str, Path]]:
@@ -89,7 +90,7 @@ def recognise(path: Path) -> tuple[Path, dict[str, Path]]:
             "not a dataset that kdet knows. Expected YOLO labels with a data.yaml or classes.txt, "
             "VOC XML files, COCO JSON, a CSV file of boxes, or TFRecords",
         )
-    # Datasets in folders of their own, so that the user learns that they are not used.
+    # Also list other formats in subfolders, so that the user learns that they are not used.
     for folder in subfolders(path):
         if split_of(folder.name) == UNSPLIT and folder.name.lower() not in IMAGE_FOLDERS:
             found |= {name: file for name, file in _formats(folder).items() if name not in found}
@@ -99,7 +100,8 @@ def recognise(path: Path) -> tuple[Path, dict[str, Path]]:
 def _formats(path: Path) -> dict[str, Path]:
     found = {name: files[0] for name, reader in READERS.items() if (files := reader.find(path))}
     if "YOLO" in found and found["YOLO"].suffix.lower() == ".txt":
-        found["YOLO"] = found.pop("YOLO")  # without settings, it tells the least
+        # YOLO labels without a settings file say the least, so every other format goes first.
+        found["YOLO"] = found.pop("YOLO")
     return found
 
 
@@ -107,19 +109,19 @@ def _read(path: Path, problems: Problems, names: Sequence[str] = ()) -> tuple[st
     path, found = recognise(path)
     format, *others = found
     for other in others:
-        message = (
-            f"these {other} labels are not used; the {format} labels are, as in {found[format]}"
-        )
-        problems.add(NOT_USED, found[other], message)
+        used = f"the {format} labels are, as in {found[format]}"
+        problems.add(NOT_USED, found[other], f"these {other} labels are not used; {used}")
     annotations = Annotations([], {})
     with problems.collecting():
-        extra = [names] * (format == "YOLO")
-        annotations = READERS[format].read(path, problems, *extra)
+        if format == "YOLO":
+            annotations = yolo.read(path, problems, names)
+        else:
+            annotations = READERS[format].read(path, problems)
     if annotations.splits.keys() == {UNSPLIT} and format in ("YOLO", "VOC"):
         stems = {entry.image.stem for entry in annotations.splits[UNSPLIT].entries}
         for file in (*path.glob("*.txt"), *path.glob("ImageSets/Main/*.txt")):
             if split_of(file.name) != UNSPLIT and file.stem not in stems:
-                where = "ImageSets/Main/" * (format == "VOC")
+                where = "ImageSets/Main/" if format == "VOC" else ""
                 message = f"not used; splits are listed in {where}train.txt and val.txt"
                 problems.add(NOT_USED, file, message)
     test = annotations.splits.get("test")
@@ -143,12 +145,14 @@ def _with_validation(
     if "val" in own and train != "val":
         problems.add(NOT_USED, path, f"its own val split is not used; {val_path} is")
     parts = {"train": own[train], "val": other[val]}
-    return parts | ({"test": own["test"]} if "test" in own and train != "test" else {})
+    if "test" in own and train != "test":
+        parts["test"] = own["test"]
+    return parts
 
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Python's cycle collector would go over a million new objects again and again."""
+    """Pause the cycle collector, which would go over a million new objects again and again."""
     enabled = gc.isenabled()
     gc.disable()
     try:

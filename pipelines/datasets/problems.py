@@ -55,16 +55,16 @@ class Problems(list[Problem]):
         kinds = self.by_kind()
         if REFUSED in kinds:
             first, *others = kinds[REFUSED]
-            more = f" (and {len(others)} more; `kdet check` lists them)" * bool(others)
+            more = f" (and {len(others)} more; `kdet check` lists them)" if others else ""
             raise FileError(first.file, first.message + more, first.line)
         for kind, problems in kinds.items():
             if kind in (LEFT_OUT, NOT_USED):
-                named, shown = problems[:MAX_NAMED], "\n  {}"
-                more = "\n  ...; `kdet check` lists them all" * (len(problems) > MAX_NAMED)
-                log.warning(
-                    "%s: %d%s%s", kind, len(problems), "".join(map(shown.format, named)), more
-                )
+                lines = [f"{kind}: {len(problems)}", *map(str, problems[:MAX_NAMED])]
+                if len(problems) > MAX_NAMED:
+                    lines.append("...; `kdet check` lists them all")
+                log.warning("%s", "\n  ".join(lines))
             else:
                 places = list(dict.fromkeys(place(p.file, p.line) for p in problems))
-                shown = "; ".join(places[:2]) + "; ..." * (len(places) > 2)
-                log.warning("%s: %d (%s)", kind, len(problems), shown)
+                if len(places) > 2:
+                    places = [*places[:2], "..."]
+                log.warning("%s: %d (%s)", kind, len(problems), "; ".join(places))

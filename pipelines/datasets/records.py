@@ -23,7 +23,7 @@ class Record:
     size: tuple[int, int]  # height, width
     truth: Truth
     image_id: int | str  # how a COCO results file refers to the image
-    category_ids: Mapping[int | str, int]  # and to each class: id to label
+    category_ids: Mapping[int | str, int]  # the label for each class id in such a file
     image_label: int = -1  # the class of an image that has a label in place of boxes
     digest: str = ""  # of the image file's bytes
     origin: tuple[int, int] | None = None  # the top and left, if this is only a tile of `size`
@@ -80,7 +80,7 @@ def ids_from_zero(class_names: Sequence[str]) -> dict[int | str, str]:
 
 
 def number(text: str) -> float:
-    """With a decimal point or a decimal comma."""
+    """Parse a number that has a decimal point or a decimal comma."""
     try:
         return float(text.replace(",", "."))
     except ValueError:
@@ -88,7 +88,7 @@ def number(text: str) -> float:
 
 
 def stated_size(height: object, width: object) -> tuple[float, float]:
-    """Zeros if it makes no sense, which does no harm: the image's own size is used."""
+    """A size that makes no sense becomes zeros. That does no harm: the image's own is used."""
     try:
         size = float(str(height)), float(str(width))
     except ValueError:

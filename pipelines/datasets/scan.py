@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,14 +14,14 @@ import joblib
 from PIL import Image, ImageFile
 from tqdm import tqdm
 
-from kdet.pipelines.images.pillow_files import TOO_LARGE, open_image, orientation, turned_size
+from kdet.pipelines.images.pillow_files import open_image, orientation, turned_size
 from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
 from kdet.storage.reading import FileError, read_bytes
 
 END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"\0\0\0\0IEND\xaeB`\x82"}
-CHUNK = 256
-MANY_IMAGES = 5000  # from here on, processes repay their start
+CHUNK = 256  # images that a worker takes at once
+MANY_IMAGES = 5000  # with this many, processes are worth the time that they take to start
 
 
 class Scan(NamedTuple):
@@ -48,31 +49,22 @@ def scan_images(paths: Iterable[Path], dataset: Path) -> dict[Path, Scan]:
         else:
             times = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
             stamps[path] = f"{status.st_size}:{times}:{os.path.abspath(path)}"
-    if new := {stamp: os.path.abspath(p) for p, stamp in stamps.items() if stamp not in known}:
+    new = {stamp: os.path.abspath(path) for path, stamp in stamps.items() if stamp not in known}
+    if new:
         known |= zip(new, _scan_all(list(new.values())), strict=True)
-        # A fault may pass, as a network drive's does, so it is not kept.
+        # Faults are not cached, since one may be temporary, as on a network drive.
         whole = {stamp: known[stamp] for stamp in stamps.values() if not known[stamp].fault}
-        with suppress(OSError), replacing(file) as partial:  # it only saves time
+        with suppress(OSError), replacing(file) as partial:  # the cache is optional
             partial.write_text(json.dumps(whole))
     return scans | {path: known[stamp] for path, stamp in stamps.items()}
 
 
 def _scan_all(paths: list[str]) -> list[Scan]:
-    chunks = [paths[start : start + CHUNK] for start in range(0, len(paths), CHUNK)]
+    count = min(math.ceil(len(paths) / CHUNK), joblib.cpu_count())
     kind = "processes" if len(paths) >= MANY_IMAGES else "threads"
-    workers = joblib.Parallel(
-        min(len(chunks), joblib.cpu_count()), prefer=kind, return_as="generator"
-    )
-    scans: list[Scan] = []
-    with tqdm(desc="Checking images", total=len(paths), leave=False, disable=None, delay=1) as bar:
-        for done in workers(joblib.delayed(_scan_chunk)(chunk) for chunk in chunks):
-            scans += done
-            bar.update(len(done))
-    return scans
-
-
-def _scan_chunk(paths: list[str]) -> list[Scan]:
-    return [_scan(Path(path)) for path in paths]
+    workers = joblib.Parallel(count, prefer=kind, batch_size=CHUNK, return_as="generator")
+    scans = workers(joblib.delayed(_scan)(Path(path)) for path in paths)
+    return list(tqdm(scans, "Checking images", len(paths), leave=False, disable=None, delay=1))
 
 
 def _scan(path: Path) -> Scan:
@@ -89,7 +81,7 @@ def _scan(path: Path) -> Scan:
 
 
 def _is_whole(image: ImageFile.ImageFile, encoded: bytes) -> bool:
-    """Also by TensorFlow's measure, which takes in end markers and a PNG's checksums."""
+    """Whether the image decodes. TensorFlow also needs its end marker and a PNG's checksums."""
     assert image.fp is not None
     end = END_MARKERS.get(image.format or "", b"")
     if encoded.rfind(end, image.fp.tell()) < 0:  # past the header, which may hold a thumbnail
@@ -102,7 +94,3 @@ def _is_whole(image: ImageFile.ImageFile, encoded: bytes) -> bool:
     except (OSError, SyntaxError, ValueError, EOFError):
         return False
     return True
-
-
-def is_past_limit(scan: Scan) -> bool:
-    return scan.fault == TOO_LARGE

@@ -56,7 +56,7 @@ def decode_in_graph(encoded: tf.Tensor) -> tf.Tensor:
 
 
 def checked(value: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
-    """`value`, which a graph gets only once `condition` has held."""
+    """Pass `value` on, but make the graph fail with `message` unless `condition` holds."""
     with tf.control_dependencies([tf.Assert(condition, [message])]):
         return tf.identity(value)
 
@@ -71,7 +71,7 @@ def _decode(encoded: tf.Tensor, otherwise: Callable[[], tf.Tensor]) -> tf.Tensor
         return _turned(tf.io.decode_png(encoded, channels=3), _orientation(encoded, b"eXIf"))
 
     def webp() -> tf.Tensor:
-        # It can only be decoded with the channels that it has.
+        # TensorFlow decodes a WebP only to the number of channels that the file has.
         return _turned(_decode_any(encoded, 0), _orientation(encoded, b"EXIF", skip=4))
 
     def other() -> tf.Tensor:

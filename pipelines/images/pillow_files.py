@@ -16,7 +16,7 @@ from kdet.storage.reading import FileError, reading
 MAX_PIXELS = 160_000_000  # TensorFlow's JPEG decoder stops at 179 million
 TOO_LARGE = f"the image has more than the limit of {MAX_PIXELS // 10**6} megapixels"
 
-# Pillow knows more, among them EPS, which it reads by running it.
+# Pillow knows more formats, but they include EPS, which it reads by running the file as a program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
 # HEIC and DNG are listed too, so that they are reported and not passed over.
 SUFFIXES = {
@@ -45,9 +45,8 @@ def open_image(path: Path, encoded: bytes | None = None) -> Iterator[ImageFile.I
             if image.width * image.height > MAX_PIXELS:
                 raise FileError(path, TOO_LARGE)
             if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
-                raise FileError(
-                    path, "signed or 32-bit pixels have no set range; save 8 or 16 bits"
-                )
+                cause = "signed or 32-bit pixels have no set range; save 8 or 16 bits"
+                raise FileError(path, cause)
             yield image
 
 
@@ -78,6 +77,6 @@ def stored_pixels(image: Image.Image) -> np.ndarray:
     """RGB [h, w, 3] as TensorFlow's decoders give it: no alpha, and the high byte of 16 bits."""
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.format == "GIF":  # what is transparent is black
+    elif image.format == "GIF":  # transparent pixels become black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))

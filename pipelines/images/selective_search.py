@@ -46,8 +46,9 @@ def search(model: Searching, sources: Sequence[Path | np.ndarray]) -> Iterator[A
 
 
 def proposals_of(model: Searching, source: Path | np.ndarray) -> np.ndarray | None:
-    """`None` for a model that takes none. Only files are cached, or a video would fill the disk."""
-    if not (side := model.search_size):
+    """`None` if the model needs no proposals. Only files are cached: frames would fill the disk."""
+    side = model.search_size
+    if not side:
         return None
     boxes = _cached(source, side) if isinstance(source, Path) else _selective_search(source, side)
     return boxes[: model.max_proposals]
@@ -59,7 +60,7 @@ def _cached(source: Path, side: int) -> np.ndarray:
     with suppress(OSError, ValueError, EOFError):
         return np.load(file)
     boxes = _selective_search(np.asarray(pixels_of(source)), side)
-    with suppress(OSError), replacing(file) as place:  # a read-only home costs only time
+    with suppress(OSError), replacing(file) as place:  # a read-only cache only makes it slower
         np.save(place, boxes)
     return boxes
 

@@ -14,7 +14,9 @@ import tensorflow as tf
 from kdet.ops.types import FILL
 
 OVERLAP = 0.25
-SLACK = 0.02  # of a tile: two may place one centre a little differently, and neither may lose it
+# Two tiles may place one object's centre a little differently. So that neither loses it, each
+# answers for this share of a tile beyond its border.
+SLACK = 0.02
 
 Size = tuple[int, int]
 

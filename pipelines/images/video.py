@@ -22,14 +22,15 @@ def read_frames(path: Path, start: int = 0) -> Iterator[np.ndarray]:
     with _opened(path) as video:
         if start:
             video.set(cv2.CAP_PROP_POS_FRAMES, start)
-        if (frame := video.read()[1]) is None:
+        count, frame = start, video.read()[1]
+        if frame is None:
             raise FileError(path, "not a video, or a damaged one")
         while frame is not None:
             yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-            frame, start = video.read()[1], start + 1
-        # Some containers only estimate their count.
-        if start < 0.95 * (stated := video.get(cv2.CAP_PROP_FRAME_COUNT)) - 2:
-            log.warning("%s: ends after %d of %d frames, so may be damaged", path, start, stated)
+            count, frame = count + 1, video.read()[1]
+        stated = video.get(cv2.CAP_PROP_FRAME_COUNT)
+        if count < 0.95 * stated - 2:  # some containers only estimate their count
+            log.warning("%s: ends after %d of %d frames, so may be damaged", path, count, stated)
 
 
 @contextmanager
@@ -63,5 +64,5 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _name(path: Path) -> Any:
-    """Absolute, so never taken for a URL, and bytes, since OpenCV crashes on text not in UTF-8."""
+    """OpenCV may take a relative path for a URL, and crashes on a `str` that is not UTF-8."""
     return os.fsencode(path.absolute())

@@ -50,7 +50,7 @@ class RunFolder:
         return self.metrics.exists() and not self.start.exists()
 
     def is_a_runs(self) -> bool:
-        """And not, say, a project with a config.yaml of its own."""
+        """Whether kdet made this folder. A user's project may have a config.yaml too."""
         if not self.config.is_file() or "format_version" not in read_yaml(self.config):
             return False
         only_ours = set(_names(self.path)) <= {self.config.name, _CHECKPOINTS, "data"}
@@ -71,13 +71,16 @@ class RunFolder:
         elif self.remote.read(LOCK) != self.owner.encode():
             self.owner = ""
             raise InputError(f"{self.location}: another run has taken over this folder")
-        self.has_published, versions = True, self._versions()
-        # This may be cut short, so a file comes after those that its presence vouches for.
+        self.has_published = True
+        versions = self._versions()
+        # The upload may be cut short. A checkpoint or metrics.json implies that the files before
+        # it are there, so these go last, and the config goes first.
         last = [self.start, *sorted(self.checkpoints.glob("stage*")), self.checkpoint(0)]
         ranks = {path: n for n, path in enumerate([*last, self.metrics], 1)} | {self.config: -1}
         for name in sorted(versions, key=lambda name: ranks.get(self.path / name, 0)):
             if versions[name] != self.published.get(name):
                 self.remote.upload(name, self.path)
+        # Files are removed in the opposite order, except that start.keras goes first.
         ranks[self.start] = len(ranks)
         gone = self.published.keys() - versions.keys()
         for name in sorted(gone, key=lambda name: -ranks.get(self.path / name, 0)):
@@ -112,7 +115,7 @@ def choose_location(out: StrPath | None, model: str | None, resume: bool) -> str
 
 @contextmanager
 def opened(location: str) -> Iterator[RunFolder]:
-    """For reading. A remote folder is fetched, except for TensorBoard's files."""
+    """Open a run's folder for reading. A remote one is fetched, without TensorBoard's files."""
     if not is_remote(location):
         yield RunFolder(Path(location))
         return
@@ -125,7 +128,7 @@ def opened(location: str) -> Iterator[RunFolder]:
 
 @contextmanager
 def claimed(location: str, resume: bool) -> Iterator[RunFolder]:
-    """For this run alone. The folder must be new or empty or, with `resume`, a run's.
+    """Lock a folder for this run. It must be new or empty or, with `resume`, hold a run.
 
     A new run that fails before its first checkpoint clears up, so that the same command can be
     run again.
@@ -146,9 +149,11 @@ def claimed(location: str, resume: bool) -> Iterator[RunFolder]:
         elif not path.is_dir() or (_names(path) and not folder.is_a_runs()):
             raise taken
         stack.enter_context(_locked(folder))
-        if not (new := not _names(path)) and not resume:
+        new = not _names(path)
+        if not new and not resume:
             raise taken
-        folder.clear(".partial-*", ".features-*", f"{_CHECKPOINTS}/.partial-*")  # a killed run's
+        # A run that was killed may have left these behind.
+        folder.clear(".partial-*", ".features-*", f"{_CHECKPOINTS}/.partial-*")
         try:
             yield folder
         except BaseException:
@@ -191,7 +196,7 @@ def _locked(folder: RunFolder) -> Iterator[None]:
 
 
 def save_as(model: Detector, folder: Path, first: str, *others: str) -> None:
-    """Each file is replaced only by a whole one."""
+    """Save `model` under each name. An older file stays until the new one is whole."""
     with replacing(folder / first) as place:
         model.save(place)
     for name in others:

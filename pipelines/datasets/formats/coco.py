@@ -7,13 +7,7 @@ from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
-from kdet.pipelines.datasets.formats.layout import (
-    annotation_files,
-    file_per_split,
-    head,
-    locate_images,
-    split_of,
-)
+from kdet.pipelines.datasets.formats import layout
 from kdet.pipelines.datasets.problems import Problems
 from kdet.pipelines.datasets.records import (
     UNSPLIT,
@@ -33,21 +27,23 @@ def find(path: Path) -> list[Path]:
         if file.name.startswith(("captions_", "image_info_", "notes.json")):
             return False
         keys = rb'(?s)[^[{]*{.*?"(images|annotations|categories)"\s*:\s*\['
-        is_object = re.match(keys, head(file))
+        is_object = re.match(keys, layout.head(file))
         return bool(is_object or re.match(r"instances_(?!.*results)|_annotations", file.name))
 
-    files = annotation_files(path, {".json"}, fits)
+    files = layout.annotation_files(path, {".json"}, fits)
     # COCO's own download has keypoints and stuff beside the instances.
     instances = [file for file in files if file.name.startswith("instances")]
-    taken = {UNSPLIT, *(split_of(file.relative_to(path)) for file in instances)}
+    if not instances:
+        return files
+    splits = {file: layout.split_of(file.relative_to(path)) for file in files}
+    taken = {UNSPLIT, *(splits[file] for file in instances)}
     others = [f for f in files if not f.name.startswith(("person_", "stuff_", "panoptic_"))]
-    kept = [f for f in others if f in instances or split_of(f.relative_to(path)) not in taken]
-    return kept if instances else files
+    return [file for file in others if file in instances or splits[file] not in taken]
 
 
 def read(path: Path, problems: Problems) -> Annotations:
     splits = {}
-    for name, file in file_per_split(find(path), path, problems).items():
+    for name, file in layout.file_per_split(find(path), path, problems).items():
         with problems.collecting():
             splits[name] = _read_file(file, name, problems)
     return Annotations.from_categories(splits)
@@ -74,16 +70,13 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
             except (KeyError, TypeError, ValueError):
                 problems.refuse(file, _mistake(item, objects, names), line)
 
-        files = [
-            str(image.get("file_name") or image.get("coco_url") or image["id"]) for image in images
-        ]
-        paths = locate_images(file, split, files)
-        entries = [
-            Entry(paths[name], image["id"], file, objects[id_text(image["id"])], _size(image), line)
-            for image, name, line in zip(
-                images, files, _lines(data, b"file_name", len(images)), strict=True
-            )
-        ]
+        files = [str(i.get("file_name") or i.get("coco_url") or i["id"]) for i in images]
+        paths = layout.locate_images(file, split, files)
+        lines = _lines(data, b"file_name", len(images))
+        entries = []
+        for image, name, line in zip(images, files, lines, strict=True):
+            key, size = image["id"], stated_size(image.get("height"), image.get("width"))
+            entries.append(Entry(paths[name], key, file, objects[id_text(key)], size, line))
     return Part(entries, categories)
 
 
@@ -94,7 +87,7 @@ def _without_outlines(data: bytes) -> bytes:
 
 
 def _lines(data: bytes, key: bytes, count: int) -> Iterable[int | None]:
-    """The line of each of `count` objects, if just those have `key`."""
+    """The line of each of `count` objects. It is unknown unless `key` occurs just `count` times."""
     if data.find(b"\n", 0, -2) < 0:
         return repeat(1, count)
     starts = [match.start() for match in re.finditer(b'"%s"\\s*:' % key, data)]
@@ -116,10 +109,6 @@ def _categories(listed: list[dict[str, Any]], items: list[dict[str, Any]]) -> di
         if categories.setdefault(key, name) != name:
             raise ValueError(f"{categories[key]!r} and {name!r} have the same id")
     return categories
-
-
-def _size(image: dict[str, Any]) -> tuple[float, float]:
-    return stated_size(image.get("height"), image.get("width"))
 
 
 def _object(item: dict[str, Any], names: dict[str, str], line: int | None) -> Object:

@@ -16,15 +16,11 @@ from kdet.storage.reading import read_json
 
 def result_rows(image_id: int | str, found: Detections) -> list[dict[str, Any]]:
     """COCO results whose "category_id" is the model's label."""
-    return [
-        {
-            "image_id": image_id,
-            "category_id": label,
-            "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "score": score,
-        }
-        for (x1, y1, x2, y2), score, label in zip(*(c.tolist() for c in found), strict=True)
-    ]
+    rows = []
+    for (x1, y1, x2, y2), score, label in zip(*(column.tolist() for column in found), strict=True):
+        box = [x1, y1, x2 - x1, y2 - y1]
+        rows.append({"image_id": image_id, "category_id": label, "bbox": box, "score": score})
+    return rows
 
 
 def write_results(

@@ -7,12 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from kdet.pipelines.datasets.formats.layout import (
-    annotation_files,
-    file_per_split,
-    head,
-    locate_images,
-)
+from kdet.pipelines.datasets.formats import layout
 from kdet.pipelines.datasets.problems import NOT_USED, Problems
 from kdet.pipelines.datasets.records import (
     Annotations,
@@ -25,7 +20,6 @@ from kdet.pipelines.datasets.records import (
 )
 from kdet.storage.reading import FileError, read_text, reading
 
-_SUFFIXES = {".csv", ".tsv"}
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 # Each column's headings, the likeliest first, in lower case and without punctuation.
 _HEADINGS = {
@@ -42,14 +36,15 @@ _WITHOUT_HEADER = {
 
 
 def find(path: Path) -> list[Path]:
-    box_row = rb"(?im)\bx_?min\b|\bx1\b|\.(jpe?g|png|bmp|webp|tiff?)\W+\d+([^\n]*?[,;\t]){4}"
-    return annotation_files(
-        path, _SUFFIXES, lambda file: bool(re.search(box_row, head(file, 4096)))
-    )
+    def fits(file: Path) -> bool:
+        box_row = rb"(?im)\bx_?min\b|\bx1\b|\.(jpe?g|png|bmp|webp|tiff?)\W+\d+([^\n]*?[,;\t]){4}"
+        return bool(re.search(box_row, layout.head(file, 4096)))
+
+    return layout.annotation_files(path, {".csv", ".tsv"}, fits)
 
 
 def read(path: Path, problems: Problems) -> Annotations:
-    files = file_per_split(find(path), path, problems)
+    files = layout.file_per_split(find(path), path, problems)
     listed = _listed_classes(next(iter(files.values())).parent)
     splits = {}
     for name, file in files.items():
@@ -57,9 +52,8 @@ def read(path: Path, problems: Problems) -> Annotations:
             splits[name] = _entries(file, name, listed, problems)
     used = {item.name for entries in splits.values() for e in entries for item in e.objects}
     categories = listed or ids_from_zero(sorted(used))
-    return Annotations(
-        list(categories.values()), {name: Part(e, categories) for name, e in splits.items()}
-    )
+    parts = {name: Part(entries, categories) for name, entries in splits.items()}
+    return Annotations(list(categories.values()), parts)
 
 
 def _rows(file: Path) -> Iterator[tuple[int, list[str], str]]:
@@ -70,12 +64,13 @@ def _rows(file: Path) -> Iterator[tuple[int, list[str], str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     with reading(file, "CSV", csv.Error):
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]) and cells[0] != "sep=":
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells[0] != "sep=":
                 yield reader.line_num, cells, delimiter
 
 
 def _listed_classes(folder: Path) -> dict[int | str, str]:
-    """From keras-retinanet's rows of `name,id`."""
+    """The classes in keras-retinanet's file of `name,id` rows, if `folder` has one."""
     for file in sorted(folder.glob("*[Cc]lass*.csv")):
         if file not in find(folder):
             rows = [cells for _, cells, _ in _rows(file) if len(cells) > 1]
@@ -91,11 +86,10 @@ def _columns(file: Path, line: int, cells: list[str]) -> tuple[dict[str, int], b
     if len(cells) == 1 and len(re.findall("[,;]", cells[0])) >= 5:
         raise FileError(file, "the row is one quoted cell; split it into columns first", line)
     headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-    columns = {
-        key: headings.index(found)
-        for key, options in _HEADINGS.items()
-        if (found := next((option for option in options if option in headings), None))
-    }
+    columns = {}
+    for key, options in _HEADINGS.items():
+        if found := [headings.index(option) for option in options if option in headings]:
+            columns[key] = found[0]
     if missing := [key for key in _WITHOUT_HEADER[6] if key not in columns]:
         width = max(max(n for n, cell in enumerate(cells, start=1) if cell), 6)
         if len(columns) > 1 or width not in _WITHOUT_HEADER:
@@ -125,7 +119,7 @@ def _entries(
                     message = f"the column {cell} is not used; give each split a file of its own"
                     problems.add(NOT_USED, file, message, line)
                 continue
-        elif is_header and cells == first:  # files that were joined
+        elif is_header and cells == first:  # joined files repeat the header
             continue
         row = {key: cells[n] if n < len(cells) else "" for key, n in columns.items()}
         try:
@@ -133,17 +127,16 @@ def _entries(
                 raise ValueError(f"has {len(cells)} values, not {len(first)}; is a comma unquoted?")
             if not row["image"]:
                 raise ValueError("names no image")
-            stated.setdefault(
-                row["image"], (stated_size(row.get("height"), row.get("width")), line)
-            )
+            size = stated_size(row.get("height"), row.get("width"))
+            stated.setdefault(row["image"], (size, line))
             if any(row[key] for key in _CORNERS):
                 objects[row["image"]].append(_object(row, line, delimiter, known))
         except ValueError as error:
             problems.refuse(file, str(error), line)
-    entries: dict[Path, Entry] = {}
-    for name, path in locate_images(file, split, list(stated)).items():
+    entries: dict[Path, Entry] = {}  # rows may spell the path of one image in several ways
+    for name, path in layout.locate_images(file, split, list(stated)).items():
         entry = entries.get(path, Entry(path, path.stem, file, [], *stated[name]))
-        entries[path] = entry._replace(objects=[*entry.objects, *objects[name]])  # any spelling
+        entries[path] = entry._replace(objects=[*entry.objects, *objects[name]])
     return list(entries.values())
 
 

@@ -17,23 +17,25 @@ from kdet.storage.remote import local_folder
 
 def labelled_images(root: StrPath) -> dict[Path, str]:
     """Each image under `root`, with the name of its class's folder."""
-    images = find_images(root := local_folder(root))
+    root = local_folder(root)
+    images = find_images(root)
     if not images:
         raise InputError(f"{root}: expected a folder of images for each class")
     for image in images:
-        if image.parent == Path(root):
+        if image.parent == root:
             raise InputError(f"{image}: is not in the folder of a class")
     return {image: image.relative_to(root).parts[0] for image in images}
 
 
 def image_label_records(root: StrPath, class_names: Sequence[str]) -> list[Record]:
-    images = labelled_images(root := local_folder(root))
+    root = local_folder(root)
+    images = labelled_images(root)
     folders = list(dict.fromkeys(images.values()))
     labels = dict(zip(folders, pair_names(folders, class_names), strict=True))
     for name, label in labels.items():
         if label < 0:
-            raise InputError(f"{Path(root, name)}: the model has no class {name!r}")
+            raise InputError(f"{root / name}: the model has no class {name!r}")
     part, problems = Part([Entry(image, image.stem, image) for image in images], {}), Problems()
-    records, _ = check_part(part, {}, scan_images(images, Path(root)), problems)
+    records, _ = check_part(part, {}, scan_images(images, root), problems)
     problems.report()
     return [replace(record, image_label=labels[images[record.path]]) for record in records]

@@ -36,8 +36,14 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(Path(e.path) for e in os.scandir(folder) if e.is_dir() and is_visible(e.name))
 
 
+def annotation_folders(folder: Path, *other_names: str) -> list[Path]:
+    """The subfolders that are named for annotations or for a split."""
+    named = (*LABEL_FOLDERS, "data", *other_names)
+    return [f for f in subfolders(folder) if f.name.lower() in named or split_of(f.name) != UNSPLIT]
+
+
 def above(folder: Path) -> Path:
-    """The parent, also of `.`"""
+    """The parent folder. Unlike `Path.parent`, this is also right for `.` and `..`."""
     return folder.parent if folder.name not in ("", "..") else folder.resolve().parent
 
 
@@ -53,19 +59,14 @@ def annotation_files(path: Path, suffixes: set[str], fits: Callable[[Path], bool
     """`path` itself, or the files that `fit` in it and in its split and annotation folders."""
     if path.is_file():
         return [path] if path.suffix.lower() in suffixes else []
-
-    def inside(folder: Path) -> list[Path]:
-        named = (*LABEL_FOLDERS, "data")
-        return [
-            f for f in subfolders(folder) if f.name.lower() in named or split_of(f.name) != UNSPLIT
-        ]
-
-    folders = [path, *(f for inner in inside(path) for f in (inner, *inside(inner)))]
+    folders = [path]
+    for inner in annotation_folders(path):
+        folders += [inner, *annotation_folders(inner)]
     return [file for f in folders for file in visible_files(f, suffixes, depth=0) if fits(file)]
 
 
 def group_by_split(files: Sequence[Path], root: Path, problems: Problems) -> dict[str, list[Path]]:
-    """Train first. Beside files that are named for a split, one for the whole set is not used."""
+    """Each split's files, train first. If there is a train file, one for no split is not used."""
     groups, names = defaultdict(list), Counter(file.name for file in files)
     for file in files:
         inner = Path(file.name) if file == root else file.relative_to(root)
@@ -94,7 +95,7 @@ def file_per_split(files: Sequence[Path], root: Path, problems: Problems) -> dic
 
 
 def path_parts(name: str) -> list[str]:
-    """Of a path from any system. An absolute POSIX path starts with an empty part."""
+    """Split a path from any system. An absolute POSIX path starts with an empty part."""
     first, *rest = name.replace("\\", "/").split("/")
     return [first, *(part for part in rest if part not in ("", "."))]
 
@@ -117,16 +118,16 @@ class ImageFinder:
             return folders[0] / name
         *parents, last = path_parts(name)
         for start in range(len(parents) + 1):
-            inner = "/".join(parents[start:]) or "/" * (start < len(parents))
+            tail = parents[start:]
+            inner = "/" if tail == [""] else "/".join(tail)
             for folder in folders:
-                if found := self._in_folder(
-                    os.path.join(folder, inner) if inner else str(folder), last
-                ):
+                place = os.path.join(folder, inner) if inner else str(folder)
+                if found := self._in_folder(place, last):
                     return folder / inner / found if inner else folder / found
         return None
 
     def find_all(self, names: Iterable[str], folders: Sequence[Path]) -> dict[str, Path]:
-        """A path for each name, which need not exist. Two names are never guessed to be one."""
+        """A path for each name, which need not exist. A guess never gives two names one image."""
         found = {name: self.find(name, folders) for name in names}
         claims = Counter(found.values())
 
@@ -148,8 +149,9 @@ class ImageFinder:
             self.similar[folder] = defaultdict(list)
             for other in self.names[folder]:
                 stem, suffix = os.path.splitext(loose(other))
-                for key in (stem, stem + suffix) if suffix in SUFFIXES else ():
-                    self.similar[folder][key].append(other)
+                if suffix in SUFFIXES:
+                    self.similar[folder][stem].append(other)
+                    self.similar[folder][stem + suffix].append(other)
         stem, suffix = os.path.splitext(loose(name))
         keys = (stem + suffix, stem) if suffix in SUFFIXES else (stem + suffix,)
         options = next(filter(None, map(self.similar[folder].get, keys)), [])
@@ -181,14 +183,8 @@ def locate_images(file: Path, split: str, names: Sequence[str]) -> dict[str, Pat
         named = folder.name == own_name or folder_split(folder) == split != UNSPLIT
         inside = folder == home or home in folder.parents
         hits = sum(path is not None for path, _ in found)
-        return (
-            hits > 0,
-            named or (folder == home and split != UNSPLIT),
-            inside,
-            hits,
-            exact,
-            usual(folder),
-        )
+        likely = named or (folder == home and split != UNSPLIT)
+        return hits > 0, likely, inside, hits, exact, usual(folder)
 
     own = (UNSPLIT, split, split_of(os.path.relpath(home, up)))
     folders = [f for f in (home, *near, *deeper, up) if split == UNSPLIT or folder_split(f) in own]

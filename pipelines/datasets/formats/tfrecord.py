@@ -12,17 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from kdet.errors import InputError
-from kdet.pipelines.datasets.formats.layout import (
-    LABEL_FOLDERS,
-    above,
-    group_by_split,
-    head,
-    path_parts,
-    split_of,
-    subfolders,
-)
+from kdet.pipelines.datasets.formats import layout
 from kdet.pipelines.datasets.problems import NOT_USED, Problems
-from kdet.pipelines.datasets.records import UNSPLIT, Annotations, Entry, Object, Part, stated_size
+from kdet.pipelines.datasets.records import Annotations, Entry, Object, Part, stated_size
 from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
 from kdet.storage.paths import is_visible, visible_files
@@ -38,8 +30,7 @@ _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[{}]|[\w.-]+""")
 def find(path: Path) -> list[Path]:
     if path.is_file():
         return [path] if _NAME.search(path.name) else []
-    named = (*LABEL_FOLDERS, "data", "records", "tfrecords")
-    inner = [f for f in subfolders(path) if f.name.lower() in named or split_of(f.name) != UNSPLIT]
+    inner = layout.annotation_folders(path, "records", "tfrecords")
     names = ((folder, name) for folder in (path, *inner) for name in sorted(os.listdir(folder)))
     files = [folder / name for folder, name in names if _NAME.search(name) and is_visible(name)]
     return [file for file in files if file.is_file()]
@@ -47,7 +38,7 @@ def find(path: Path) -> list[Path]:
 
 def read(path: Path, problems: Problems) -> Annotations:
     splits = {}
-    for split, files in group_by_split(find(path), path, problems).items():
+    for split, files in layout.group_by_split(find(path), path, problems).items():
         if path.is_dir():
             _check_shards(files, problems)
         categories = _label_map(files[0].parent)
@@ -74,10 +65,9 @@ def _check_shards(files: list[Path], problems: Problems) -> None:
 
 def _label_map(folder: Path) -> dict[Any, str]:
     """Ids and class names from the .pbtxt file in `folder` or one level up, if there is one."""
-    for place in (folder, above(folder)):
-        files = [
-            f for f in visible_files(place, {".pbtxt"}, 0) if re.search(rb"\bitem\W*{", head(f))
-        ]
+    for place in (folder, layout.above(folder)):
+        texts = visible_files(place, {".pbtxt"}, depth=0)
+        files = [file for file in texts if re.search(rb"\bitem\W*{", layout.head(file))]
         maps = [_parse_label_map(file) for file in files]
         if any(other != maps[0] for other in maps):
             raise FileError(place, f"{', '.join(f.name for f in files)} differ; keep one label map")
@@ -93,13 +83,14 @@ def _parse_label_map(file: Path) -> dict[Any, str]:
     names, item, depth = {}, {}, 0
     with reading(file, "label map"):
         for key, value in zip(tokens, [*tokens[1:], ""], strict=True):
-            depth += (key == "{") - (key == "}")
+            depth += {"{": 1, "}": -1}.get(key, 0)
             if depth == 1 and key in ("id", "name", "display_name"):  # keypoints have ids too
                 item[key] = value if key == "id" else CUnescape(value[1:-1]).decode()
             elif depth == 0 and key == "}":
                 if int(item["id"]) in names:
                     raise ValueError(f"two items have the id {item['id']}")
-                names[int(item["id"])], item = item.get("display_name") or item["name"], {}
+                names[int(item["id"])] = item.get("display_name") or item["name"]
+                item = {}
     if names.get(0) == "background":
         del names[0]
     return names
@@ -110,7 +101,7 @@ def _examples(file: Path) -> Iterator[dict[str, Any]]:
     import tensorflow as tf
     from google.protobuf.message import DecodeError
 
-    compression = "GZIP" if head(file, 3) == b"\x1f\x8b\x08" else ""
+    compression = "GZIP" if layout.head(file, 3) == b"\x1f\x8b\x08" else ""
     count = size = 0
     try:
         for record in tf.data.TFRecordDataset(os.fsencode(file), compression).as_numpy_iterator():
@@ -121,9 +112,11 @@ def _examples(file: Path) -> Iterator[dict[str, Any]]:
     except (tf.errors.OpError, DecodeError) as error:
         raise FileError(file, _DAMAGED, count + 1) from error
     # TensorFlow can take a record that is cut short for the end of the file.
-    with file.open("rb") as raw:
-        raw.seek(-4 * bool(compression), os.SEEK_END)
-        expected = int.from_bytes(raw.read(), "little") if compression else raw.tell()
+    expected = file.stat().st_size
+    if compression:
+        with file.open("rb") as raw:
+            raw.seek(-4, os.SEEK_END)
+            expected = int.from_bytes(raw.read(), "little")
     if (size - expected) % 2**32:  # gzip keeps the size in 32 bits
         raise FileError(file, _DAMAGED, count + 1)
 
@@ -143,19 +136,20 @@ def _entries(
                 example.get(f"image/{key}", [b""])[0].decode(errors="replace")
                 for key in ("filename", "source_id")
             )
-            name = re.sub(r"[^\w .()+-]|^\.", "_", path_parts(stated)[-1][-60:]) or f"{line}.jpg"
+            name = layout.path_parts(stated)[-1][-60:]
+            name = re.sub(r"[^\w .()+-]|^\.", "_", name) or f"{line}.jpg"
             image = cache_folder("tfrecords-1") / key / str(line) / name
             if not image.exists():
                 _unpack(example["image/encoded"][0], image)
             image_id: int | str = image.stem if source_id in ("", stated) else source_id
             with suppress(ValueError):
-                image_id = int(source_id) if str(int(source_id)) == source_id else image_id
+                if str(int(source_id)) == source_id:
+                    image_id = int(source_id)
             height, width = (example.get(f"image/{side}", [0])[0] for side in ("height", "width"))
             objects = _objects(example, categories, mapped, line)
             entries.append(Entry(image, image_id, file, objects, stated_size(height, width), line))
-            for text, item in zip(
-                example.get("image/object/class/text", ()), objects, strict=False
-            ):
+            texts = example.get("image/object/class/text", ())
+            for text, item in zip(texts, objects, strict=False):
                 if text and text.decode() != item.name:
                     renamed.setdefault((text.decode(), item.name), line)
     for (text, name), line in renamed.items():

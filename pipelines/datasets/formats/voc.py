@@ -32,24 +32,28 @@ def find(path: Path) -> list[Path]:
 
 def read(path: Path, problems: Problems) -> Annotations:
     splits: dict[str, list[Entry]] = defaultdict(list)
-    for root in (roots := _roots(path)):
+    roots = _roots(path)
+    for root in roots:
         own = _read_set(root, problems)
-        if len(roots) > len(own) == 1 and (UNSPLIT in own or root.name.lower() in SPLIT_WORDS):
-            own = {split_of(root.name): own.popitem()[1]}  # an export for each split
+        is_one_split = len(own) == 1 and (UNSPLIT in own or root.name.lower() in SPLIT_WORDS)
+        if len(roots) > 1 and is_one_split:  # each split was exported to a folder of its own
+            own = {split_of(root.name): own.popitem()[1]}
         for name, entries in own.items():
             if name == "test" and len(roots) > 1 and not any(e.objects for e in entries):
                 problems.add(NO_TEST, root, "the test split has no annotations; passed over")
             else:
                 splits[name] += entries
-    for entry in splits.pop(UNSPLIT, []) if "train" in splits else ():
-        problems.add(NOT_USED, entry.source, "not used; it is in no split, as other images are")
+    if "train" in splits:
+        for entry in splits.pop(UNSPLIT, []):
+            problems.add(NOT_USED, entry.source, "not used; it is in no split, as other images are")
     for entry in (entry for split in splits.values() for entry in split):
         if entry.source == entry.image:
             problems.add(UNLABELLED, entry.image, "has no XML file; taken as background")
     names = sorted({item.name for split in splits.values() for e in split for item in e.objects})
     if (order := path / "labels.txt").is_file():
         listed = dict.fromkeys(name for _, name in numbered_lines(order))
-        names = list(listed) if listed.keys() >= {*names} else names
+        if listed.keys() >= set(names):
+            names = list(listed)
     return Annotations(names, {name: Part(e, ids_from_zero(names)) for name, e in splits.items()})
 
 
@@ -70,7 +74,8 @@ def _subfolder(root: Path, name: str) -> Path | None:
 
 def _xml_files(root: Path, depth: int | None = None) -> list[Path]:
     own = _subfolder(root, "annotations")
-    return (own and visible_files(own, {".xml"}, depth)) or visible_files(root, {".xml"}, depth)
+    files = visible_files(own, {".xml"}, depth) if own else []
+    return files or visible_files(root, {".xml"}, depth)
 
 
 def _is_voc(file: Path) -> bool:
@@ -98,7 +103,8 @@ def _read_set(root: Path, problems: Problems) -> dict[str, list[Entry]]:
     for file, image in _pairs(documents, images, root, problems).items():
         _, size, line, objects = documents[file]
         entry = Entry(image, _key(file, root), file, objects, size, line)
-        if (first := entries.setdefault(image, entry)) is not entry:
+        first = entries.setdefault(image, entry)
+        if first is not entry:
             problems.add(NOT_USED, file, f"not used; {first.source} labels the same image")
     # Other folders hold masks, drawn copies or images that are still to be labelled.
     image_folders = {image.parent for image in entries}
@@ -145,9 +151,10 @@ def _pairs(
 
 
 def _divide(entries: list[Entry], root: Path, problems: Problems) -> dict[str, list[Entry]]:
-    """By the lists in ImageSets, or else by folder."""
+    """Assign entries to splits by the lists in ImageSets, or else by their folders."""
     splits = defaultdict(list)
-    if not (lists := _lists(root, {entry.image.stem for entry in entries})):
+    lists = _lists(root, {entry.image.stem for entry in entries})
+    if not lists:
         for entry in entries:
             folders = (path.parent.relative_to(root) for path in (entry.image, entry.source))
             splits[split_of("/".join(map(str, folders)))].append(entry)
@@ -159,9 +166,8 @@ def _divide(entries: list[Entry], root: Path, problems: Problems) -> dict[str, l
         for file, line, stem in rows:
             missing = Entry(root / "JPEGImages" / f"{stem}.jpg", stem, file, line=line)
             last = loose(stem.rpartition("/")[2])
-            splits[name].append(
-                by_id.get(stem) or by_id.get(loose(stem)) or by_id.get(last, missing)
-            )
+            found = by_id.get(stem) or by_id.get(loose(stem)) or by_id.get(last)
+            splits[name].append(found or missing)
     listed = {entry.image for split in splits.values() for entry in split}
     for entry in entries:
         if entry.image not in listed and entry.source != entry.image:
@@ -174,18 +180,17 @@ def _lists(root: Path, stems: set[str]) -> dict[str, list[tuple[Path, int, str]]
     """For each split: a list file, a line, and the image that it names."""
 
     def stem(text: str) -> str:
-        base, suffix = os.path.splitext(name := "/".join(path_parts(text)))
+        name = "/".join(path_parts(text))
+        base, suffix = os.path.splitext(name)
         return base if suffix.lower() in {*SUFFIXES, ".xml"} and name not in stems else name
 
     sets = _subfolder(root, "imagesets")
     files = visible_files(_subfolder(sets, "main") or sets, {".txt"}, depth=0) if sets else []
-    lists = {
-        "trainval" if file.stem.lower() == "trainval" else split_of(file.stem): [
-            (file, line, stem(text)) for line, text in numbered_lines(file)
-        ]
-        for file in files
-        if file.stem.isalpha() and split_of(file.stem) != UNSPLIT  # not a class's cat_train.txt
-    }
+    lists = {}
+    for file in files:
+        split = "trainval" if file.stem.lower() == "trainval" else split_of(file.stem)
+        if file.stem.isalpha() and split != UNSPLIT:  # a list like cat_train.txt is for one class
+            lists[split] = [(file, line, stem(text)) for line, text in numbered_lines(file)]
     trainval = lists.pop("trainval", [])
     for name, other in (("train", "val"), ("val", "train")):
         if not lists.get(name):

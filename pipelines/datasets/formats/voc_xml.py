@@ -20,7 +20,8 @@ class Document(NamedTuple):
 
 
 def parse(path: Path, problems: Problems) -> Document:
-    if not (data := read_bytes(path, MAX_LABEL_BYTES)).strip(b"\xef\xbb\xbf \t\r\n"):
+    data = read_bytes(path, MAX_LABEL_BYTES)
+    if not data.strip(b"\xef\xbb\xbf \t\r\n"):  # only white space or a byte order mark
         return Document("", (0, 0), None, [])
     with reading(path, "VOC XML", expat.ExpatError, LookupError):
         root, lines = _tree(path, data)
@@ -52,7 +53,7 @@ def _tree(path: Path, data: bytes) -> tuple[Element, dict[Element | None, int]]:
         parser.Parse(data, True)
     except expat.ExpatError as error:
         if error.code == expat.errors.codes[expat.errors.XML_ERROR_INVALID_TOKEN]:
-            data.decode()  # names the usual cause, another encoding
+            data.decode()  # raises a clearer error if the file is not UTF-8, the usual cause
         raise
     return builder.close(), lines
 

@@ -40,11 +40,7 @@ def write_voc(root: Path, names: list[str], splits: Splits) -> None:
             _add(tree, size={"width": record.size[1], "height": record.size[0], "depth": 3})
             for (x1, y1, x2, y2), label, crowd, difficult, _ in _rows(record):
                 corners = (f"{v:.3f}".rstrip("0").rstrip(".") for v in (x1 + 1, y1 + 1, x2, y2))
-                flags = {
-                    "pose": "Unspecified",
-                    "truncated": 0,
-                    "difficult": int(crowd or difficult),
-                }
+                flags = dict(pose="Unspecified", truncated=0, difficult=int(crowd or difficult))
                 box = dict(zip(CORNERS, corners, strict=True))
                 _add(tree, object={"name": names[label], **flags, "bndbox": box})
             ElementTree.indent(tree)
@@ -56,23 +52,18 @@ def write_coco(root: Path, names: list[str], splits: Splits) -> None:
         ids = _category_ids(records, names)
         own = [record.image_id for record in records.values()]
         keep = all(isinstance(key, int) for key in own) and len(set(own)) == len(own)
+        image_ids = own if keep else range(1, len(own) + 1)
         images, items = [], []
-        for key, (stem, record) in zip(
-            own if keep else range(1, len(own) + 1), records.items(), strict=True
-        ):
+        for key, (stem, record) in zip(image_ids, records.items(), strict=True):
             name = _copy(record, root / ("images" if split == UNSPLIT else split), stem)
-            images.append(
-                {"id": key, "file_name": name, "width": record.size[1], "height": record.size[0]}
-            )
+            height, width = record.size
+            images.append({"id": key, "file_name": name, "width": width, "height": height})
             for (x1, y1, x2, y2), label, crowd, difficult, area in _rows(record):
                 box = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
-                item = {
-                    "image_id": key,
-                    "category_id": ids[label],
-                    "bbox": box,
-                    "area": round(area, 3),
-                }
-                item |= {"iscrowd": int(crowd)} | ({"difficult": 1} if difficult else {})
+                item = {"image_id": key, "category_id": ids[label], "bbox": box}
+                item |= {"area": round(area, 3), "iscrowd": int(crowd)}
+                if difficult:
+                    item["difficult"] = 1
                 items.append(item)
         document = {
             "info": {"kdet_format_version": FORMAT_VERSION},
@@ -113,10 +104,9 @@ def write_tfrecords(root: Path, names: list[str], splits: Splits) -> None:
         count = min(math.ceil(size / SHARD_BYTES), len(pairs))
         for shard in range(count):
             file = root / f"{split}.tfrecord-{shard:05}-of-{count:05}"
+            start, end = shard * len(pairs) // count, (shard + 1) * len(pairs) // count
             with tf.io.TFRecordWriter(os.fsencode(file)) as writer:
-                for stem, record in pairs[
-                    shard * len(pairs) // count : (shard + 1) * len(pairs) // count
-                ]:
+                for stem, record in pairs[start:end]:
                     features = {"feature": _features(stem, record, names)}
                     writer.write(tf.train.Example(features=features).SerializeToString())
 
@@ -136,29 +126,26 @@ def _features(stem: str, record: Record, names: list[str]) -> dict[str, Any]:
     with open_image(record.path, encoded) as image:
         kind = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png"}.get(image.format or "")
         if kind is None or orientation(image) > 1:  # the API reads only these, and ignores EXIF
-            Image.fromarray(np.asarray(decode(encoded))).save(file := io.BytesIO(), kind := "png")
+            kind, file = "png", io.BytesIO()
+            Image.fromarray(np.asarray(decode(encoded))).save(file, kind)
             encoded = file.getvalue()
     filename = f"{stem}.{'png' if kind == 'png' else 'jpg'}"
     texts = {"filename": [filename], "source_id": [str(record.image_id)], "format": [kind]}
     texts["object/class/text"] = [names[label] for label in truth.labels]
-    lists = {
-        "bytes_list": {"encoded": [encoded]}
-        | {
-            key: [text.encode(errors="replace") for text in values] for key, values in texts.items()
-        },
-        "int64_list": {
-            "height": record.size[:1],
-            "width": record.size[1:],
-            "object/class/label": (truth.labels + 1).tolist(),
-            "object/is_crowd": truth.crowd.astype(int).tolist(),
-            "object/difficult": truth.difficult.astype(int).tolist(),
-        },
-        "float_list": {"object/area": truth.areas.tolist()}
-        | {
-            f"object/bbox/{key}": c.tolist()
-            for key, c in zip(CORNERS, _fractions(record).T, strict=True)
-        },
+    strings = {"encoded": [encoded]}
+    for key, values in texts.items():
+        strings[key] = [text.encode(errors="replace") for text in values]
+    integers = {
+        "height": record.size[:1],
+        "width": record.size[1:],
+        "object/class/label": (truth.labels + 1).tolist(),
+        "object/is_crowd": truth.crowd.astype(int).tolist(),
+        "object/difficult": truth.difficult.astype(int).tolist(),
     }
+    floats = {"object/area": truth.areas.tolist()}
+    for key, column in zip(CORNERS, _fractions(record).T, strict=True):
+        floats[f"object/bbox/{key}"] = column.tolist()
+    lists: dict[str, Any] = {"bytes_list": strings, "int64_list": integers, "float_list": floats}
     return {
         f"image/{key}": {field: {"value": values}}
         for field, group in lists.items()
@@ -167,7 +154,7 @@ def _features(stem: str, record: Record, names: list[str]) -> dict[str, Any]:
 
 
 def _category_ids(records: dict[str, Record], names: list[str]) -> list[int | str]:
-    """The source's, if it has one for each class and they suit COCO's tools. Else from 1."""
+    """The source's ids if every class has a positive integer, as COCO's tools need, or 1, 2, ..."""
     own = {label: key for key, label in next(iter(records.values())).category_ids.items()}
     ids = [own.get(label, 0) for label in range(len(names))]
     return ids if all(isinstance(i, int) and i > 0 for i in ids) else [*range(1, len(names) + 1)]

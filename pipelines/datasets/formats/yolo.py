@@ -39,16 +39,15 @@ def read(path: Path, problems: Problems, class_names: Sequence[str] = ()) -> Ann
     owners: dict[Path, Path] = {}
 
     def entry(image: Path) -> Entry:
-        options = (
-            files[p].get(image.stem) or files[p].get(loose(image.stem))
-            for p in places[image.parent]
-        )
+        in_places = (files[place] for place in places[image.parent])
+        options = (stems.get(image.stem) or stems.get(loose(image.stem)) for stems in in_places)
         labels, *others = [file for file in options if file] or [image]
         if labels == image:
             if image.exists():
                 problems.add(UNLABELLED, image, "has no label file; taken as background")
             return Entry(image, image.stem, image)
-        if (first := owners.setdefault(labels, image)) != image:
+        first = owners.setdefault(labels, image)
+        if first != image:
             problems.refuse(labels, f"fits both {first} and {image}, which have the same stem")
         for other in others:
             owners[other] = image
@@ -62,12 +61,11 @@ def read(path: Path, problems: Problems, class_names: Sequence[str] = ()) -> Ann
     splits = {}
     for name, images in layout.splits.items():
         splits[name] = Part([*map(entry, images)], categories, fractions=True)
-    # Where the images are those of a folder, a label file without one shows that it is missing.
+    # Unless a list picks the images, a label file without an image means that one is missing.
     for name, images in layout.splits.items():
         for folder in sorted({image.parent for image in images} - layout.listed_folders):
-            for file in sorted(
-                {f for p in places[folder] for f in files[p].values()} - owners.keys()
-            ):
+            label_files = {file for place in places[folder] for file in files[place].values()}
+            for file in sorted(label_files - owners.keys()):
                 if is_label_file(file):
                     owners[file] = folder / f"{file.stem}.jpg"
                     splits[name].entries.append(Entry(owners[file], file.stem, file))
@@ -75,7 +73,8 @@ def read(path: Path, problems: Problems, class_names: Sequence[str] = ()) -> Ann
 
 
 def _parse(path: Path, names: list[str], keypoints: bool, problems: Problems) -> list[Object]:
-    if len(lines := numbered_lines(path, MAX_LABEL_BYTES)) > MAX_BOXES:
+    lines = numbered_lines(path, MAX_LABEL_BYTES)
+    if len(lines) > MAX_BOXES:
         raise FileError(path, TOO_MANY_BOXES)
     objects = []
     for line, text in lines:
@@ -96,12 +95,11 @@ def _parse(path: Path, names: list[str], keypoints: bool, problems: Problems) ->
 def _parse_row(row: list[float], names: list[str], line: int) -> Object:
     label, *values = row
     if len(values) < 4 or len(values) % 2:
-        hint = "; is the last a score?" * (len(row) == 6)
+        hint = "; is the last a score?" if len(row) == 6 else ""
         raise ValueError(f"expected `class cx cy w h` or a polygon, not {len(row)} values{hint}")
     if not (label.is_integer() and 0 <= label < len(names)):
-        hint = (
-            "do the labels count from 1" if label == len(names) else "are the names another set's"
-        )
+        one_over = label == len(names)
+        hint = "do the labels count from 1" if one_over else "are the names another set's"
         raise ValueError(
             f"class {label:g} is not one of the {len(names)} names, counted from 0; "
             f"{hint}, or is a name missing?"

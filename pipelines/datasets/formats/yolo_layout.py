@@ -32,7 +32,7 @@ _NO_VALUE: tuple[object, ...] = ("", "null", "~", [])
 class Layout(NamedTuple):
     class_names: list[str]
     splits: dict[str, list[Path]]
-    listed_folders: set[Path]  # whose images a list file picks
+    listed_folders: set[Path]  # folders from which a list file picks the images
     keypoints: bool
 
 
@@ -42,8 +42,10 @@ def find(path: Path) -> list[Path]:
         return settings
     root = path.parent if _is_names_file(path) else path
     for folder in _near(root):
-        images = {image.stem for image in _sample(folder, SUFFIXES)}
-        for place in label_folders(folder) if images else ():
+        images = {image.stem for image in _sample_images(folder)}
+        if not images:
+            continue
+        for place in label_folders(folder):
             for file in visible_files(place, {".txt"}, depth=0):
                 if file.stem in images and is_label_file(file):
                     return [file]
@@ -61,13 +63,14 @@ def read(path: Path, problems: Problems, class_names: Sequence[str]) -> Layout:
     with reading(file, "YOLO settings"):
         names = _class_names(settings, file) if settings else _names_nearby(root, class_names)
         roots = [root / settings.get("path", ""), root]
-        entries = {
-            SPLIT_WORDS[key]: [value] if isinstance(value, str) else list(value)
-            for key in _SPLIT_KEYS
-            if (value := settings.get(key, settings.get(key.title(), ""))) not in _NO_VALUE
-        }
-        if from_roboflow := "roboflow" in settings and (root / "train").is_dir():
-            # Its ../valid/images must not find another export, one level up.
+        entries = {}
+        for key in _SPLIT_KEYS:
+            value = settings.get(key, settings.get(key.title(), ""))
+            if value not in _NO_VALUE:
+                entries[SPLIT_WORDS[key]] = [value] if isinstance(value, str) else list(value)
+        from_roboflow = "roboflow" in settings and (root / "train").is_dir()
+        if from_roboflow:
+            # Roboflow writes ../valid/images, which must not find another export one level up.
             entries = {name: [e.removeprefix("../") for e in es] for name, es in entries.items()}
         if not entries:
             stems = SPLIT_WORDS.keys() - {f.stem.lower() for f in visible_files(root, SUFFIXES, 0)}
@@ -99,9 +102,8 @@ def label_folders(images: Path) -> list[Path]:
     for folder in (whole, *whole.parents):
         if folder.name.lower() in IMAGE_FOLDERS[:-1]:
             inner = whole.relative_to(folder)
-            twins = [
-                f for f in subfolders(folder.parent) if f.name.lower() in ("labels", "annotations")
-            ]
+            siblings = subfolders(folder.parent)
+            twins = [f for f in siblings if f.name.lower() in ("labels", "annotations")]
             return [*(twin / inner for twin in reversed(twins)), images / "labels", images]
     return [images / "labels", images]
 
@@ -112,13 +114,15 @@ def is_label_file(file: Path) -> bool:
 
 def _near(root: Path) -> list[Path]:
     """`root`, and folders up to two down, unless they are in a dataset of its own."""
+    if not root.is_dir():
+        return []
     inner = [folder for folder in subfolders(root) if not _settings_files(folder)]
-    return [root, *inner, *(f for folder in inner for f in subfolders(folder))] * root.is_dir()
+    return [root, *inner, *(f for folder in inner for f in subfolders(folder))]
 
 
-def _sample(folder: Path, suffixes: set[str]) -> list[Path]:
+def _sample_images(folder: Path) -> list[Path]:
     names = os.listdir(folder) if os.access(folder, os.R_OK) else []
-    return [Path(n) for n in sorted(names)[:2000] if os.path.splitext(n)[1].lower() in suffixes]
+    return [Path(n) for n in sorted(names)[:2000] if os.path.splitext(n)[1].lower() in SUFFIXES]
 
 
 def _settings_files(path: Path) -> list[Path]:
@@ -143,7 +147,8 @@ def _read_settings(file: Path) -> dict[str, Any]:
 def _class_names(settings: dict[str, Any], file: Path) -> list[str]:
     names = settings["names"]
     if isinstance(names, str):
-        if (names_file := _locate(names, [file.parent, above(file.parent)])) is None:
+        names_file = _locate(names, [file.parent, above(file.parent)])
+        if names_file is None:
             raise FileError(file, f"there is no file of class names at {names}")
         names = _read_names(names_file)
     if isinstance(names, dict):
@@ -190,12 +195,13 @@ def _names_nearby(root: Path, given: Sequence[str]) -> list[str]:
                 raise FileError(file, f"lists other classes, or in another order, than {longest}")
         return lists[longest]
     for inner, usual in ((root, IMAGE_FOLDERS[:-1]), (above(root), IMAGE_FOLDERS)):
-        if split_of(name := inner.resolve().name) == UNSPLIT and name.lower() not in usual:
+        name = inner.resolve().name
+        if split_of(name) == UNSPLIT and name.lower() not in usual:
             break
-        for file in _settings_files(above(inner)):
-            return _class_names(_read_settings(file), file)
-        for file in filter(_is_names_file, visible_files(above(inner), suffixes, depth=0)):
-            return _read_names(file)
+        if files := _settings_files(above(inner)):
+            return _class_names(_read_settings(files[0]), files[0])
+        if files := [f for f in visible_files(above(inner), suffixes, 0) if _is_names_file(f)]:
+            return _read_names(files[0])
     if not given:
         raise FileError(root, "YOLO labels need class names: add a classes.txt or a data.yaml")
     return list(given)
@@ -204,11 +210,12 @@ def _names_nearby(root: Path, given: Sequence[str]) -> list[str]:
 def _locate(entry: str, roots: list[Path]) -> Path | None:
     """Where `entry` is. Of a path from another computer, the longest tail that exists here."""
     parts = [part or "/" for part in path_parts(entry)]
-    if parts[0] == ".." and (own := roots[-1].joinpath(*parts[1:])).exists():
+    own = roots[-1].joinpath(*parts[1:])
+    if parts[0] == ".." and own.exists():
         return own  # Roboflow writes ../train/images for a folder that is beside the data.yaml
     tails = [parts[n:] for n in range(len(parts))]
     if parts[-1] == "images" and len(parts) > 1 and split_of(parts[-2]) != UNSPLIT:
-        tails.pop()  # images/ is not valid/images/
+        tails.pop()  # a plain images/ must not stand in for valid/images/
     places = (root.joinpath(*tail) for tail in tails for root in roots)
     return next(filter(os.path.exists, places), None)
 
