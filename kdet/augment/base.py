@@ -14,6 +14,8 @@ class Augmentation(keras.layers.Layer):
     Detectors call these in training only. They work in float32 whatever the global policy is.
     """
 
+    saved_settings: tuple[str, ...] = ()  # the attributes that a subclass adds to its config
+
     def __init__(self, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
         self.seed = seed
@@ -27,4 +29,5 @@ class Augmentation(keras.layers.Layer):
         return keras.ops.unstack(values, num=count)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "seed": self.seed}
+        own = {name: getattr(self, name) for name in ("seed", *self.saved_settings)}
+        return {**super().get_config(), **own}

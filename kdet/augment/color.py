@@ -14,9 +14,8 @@ from kdet.ops.types import Batch
 # _QUARTER_TURN rotates that rest about the grey axis.
 _GREY = np.outer([0.299, 0.587, 0.114], np.ones(3)).astype("float32")
 _CHROMA = np.eye(3, dtype="float32") - _GREY
-_QUARTER_TURN = (np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]]) / 3**0.5 @ _CHROMA).astype(
-    "float32"
-)
+_CROSS_WITH_GREY = np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]]) / 3**0.5
+_QUARTER_TURN = (_CROSS_WITH_GREY @ _CHROMA).astype("float32")
 
 
 @keras.saving.register_keras_serializable("kdet")
@@ -26,6 +25,8 @@ class ColorJitter(Augmentation):
     Hue turns by up to ± `hue` of the colour circle. Each of the four happens with
     `probability`.
     """
+
+    saved_settings = ("brightness", "contrast", "saturation", "hue", "probability")
 
     def __init__(
         self,
@@ -46,11 +47,10 @@ class ColorJitter(Augmentation):
     def call(self, batch: Batch) -> Batch:
         # A draw under `probability` is spread from -1 to 1. Any other changes nothing.
         draws = [
-            ops.where(value < self.probability, 2 * value / self.probability - 1, 0.0)[
-                :, None, None
-            ]
+            ops.where(value < self.probability, 2 * value / self.probability - 1, 0.0)
             for value in self.draw(batch, 4)
         ]
+        draws = [value[:, None, None] for value in draws]
         brightness = 1 + self.brightness * draws[0]
         contrast = 1 + self.contrast * draws[1]
         saturation = 1 + self.saturation * draws[2]
@@ -63,7 +63,3 @@ class ColorJitter(Augmentation):
         pixels = ops.matmul(pixels, brightness * contrast * (chroma + _GREY))
         pixels = ops.clip(pixels + brightness * (1 - contrast) * mean_grey, 0.0, 255.0)
         return batch._replace(images=ops.reshape(pixels, (-1, height, width, 3)))
-
-    def get_config(self) -> dict[str, Any]:
-        names = ("brightness", "contrast", "saturation", "hue", "probability")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

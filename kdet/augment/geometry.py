@@ -28,6 +28,8 @@ class FlipScaleCrop(Augmentation):
             placed around one of the objects.
     """
 
+    saved_settings = ("flip", "scale", "shift", "min_visible", "crop")
+
     def __init__(
         self,
         flip: float = 0.5,
@@ -78,10 +80,6 @@ class FlipScaleCrop(Augmentation):
         row = ops.argmax(ops.cast(ranks > (choice * ranks[:, -1])[:, None], "int32"), axis=1)
         return (chance < 0.5) & (ranks[:, -1] > 0), corners(gather(batch.boxes, row[:, None])[:, 0])
 
-    def get_config(self) -> dict[str, Any]:
-        names = ("flip", "scale", "shift", "min_visible", "crop")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
-
 
 def warp(
     batch: Batch,
@@ -102,10 +100,8 @@ def warp(
         value * scale[axis % 2][:, None] + offset[axis % 2][:, None]
         for axis, value in enumerate(corners(batch.boxes))
     )
-    sorted_corners = [
-        pick(a, b) for pick in (ops.minimum, ops.maximum) for a, b in ((xa, xb), (ya, yb))
-    ]
-    moved = ops.stack(sorted_corners, axis=-1)
+    least = [ops.minimum(xa, xb), ops.minimum(ya, yb)]  # a mirror swaps a box's sides
+    moved = ops.stack([*least, ops.maximum(xa, xb), ops.maximum(ya, yb)], axis=-1)
     canvas = ops.array([0, 0, width, height], "float32")
     return crop_truth(batch._replace(images=images, boxes=moved, extents=None), canvas, min_visible)
 

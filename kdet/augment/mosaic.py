@@ -21,6 +21,8 @@ class Mosaic(Augmentation):
     times the rows of truth. A batch of fewer than four images is left as it is.
     """
 
+    saved_settings = ("probability", "min_visible")
+
     def __init__(self, probability: float = 0.5, min_visible: float = 0.3, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.probability = probability
@@ -58,13 +60,9 @@ class Mosaic(Augmentation):
         }
         return batch._replace(images=images, extents=None, **truth)
 
-    def get_config(self) -> dict[str, Any]:
-        own = {"probability": self.probability, "min_visible": self.min_visible}
-        return {**super().get_config(), **own}
-
 
 def _rolled(batch: Batch, shift: int) -> Batch:
-    """By a lookup, since XLA's Triton emitter fails on a `roll` that is then concatenated."""
+    """Roll the images by a lookup: XLA's Triton emitter fails on a `roll` that is concatenated."""
     count = ops.shape(batch.images)[0]
     rows = (ops.arange(count, dtype="int32") - shift) % count
     return Batch(*(t if t is None else ops.take(t, rows, axis=0) for t in batch))

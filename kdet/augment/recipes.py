@@ -16,12 +16,12 @@ def augmentation_layers(
     ssd: bool = False,
     **geometry: Any,
 ) -> list[Augmentation]:
-    """`geometry` goes to `FlipScaleCrop`, which then replaces the crop of `ssd` too."""
+    """`geometry` has arguments of `FlipScaleCrop`. If there are any, it replaces SSD's crop."""
     layers: list[Augmentation] = []
     if color_jitter:
         strong = {"brightness": 0.125, "contrast": 0.5, "saturation": 0.5, "hue": 0.05}
         layers.append(ColorJitter(**strong, probability=0.5) if ssd else ColorJitter())
     layers.append(ZoomOutCrop(flip) if ssd and not geometry else FlipScaleCrop(flip, **geometry))
-    if geometry.get("crop"):  # it leaves fewer pixels to jitter
+    if geometry.get("crop"):  # cropping first leaves fewer pixels to jitter
         layers.reverse()
     return [*layers, Mosaic(mosaic)] if mosaic else layers

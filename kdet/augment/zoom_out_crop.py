@@ -30,6 +30,8 @@ class ZoomOutCrop(Augmentation):
         zoom_out: The greatest canvas, in image sizes.
     """
 
+    saved_settings = ("flip", "zoom_out")
+
     def __init__(self, flip: float = 0.5, zoom_out: float = 4.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.flip = flip
@@ -67,12 +69,9 @@ class ZoomOutCrop(Augmentation):
         scale = (width / (x2 - x1), height / (y2 - y1))
         return warp(batch._replace(labels=labels), scale, (-x1 * scale[0], -y1 * scale[1]), 0.0)
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "flip": self.flip, "zoom_out": self.zoom_out}
-
 
 def _holds_centres(crops: Tensor, boxes: Tensor) -> Tensor:
-    """[B, crops, boxes]."""
+    """[B, crops, boxes]: whether the centre of each box lies inside each crop."""
     x, y, _, _ = centre_and_size(boxes[:, None])
     x1, y1, x2, y2 = corners(crops[:, :, None])
     return (x1 < x) & (x < x2) & (y1 < y) & (y < y2)

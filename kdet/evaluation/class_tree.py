@@ -35,7 +35,7 @@ def lifted(
 
 
 def _suppressed(images: Sequence[Detections], nms_threshold: float) -> list[Detections]:
-    """Each image's detections are best first."""
+    """Apply NMS to each image's detections, which must be sorted best first."""
     counts = np.array([len(found.labels) for found in images])
     valid = np.arange(max(counts.max(), 1)) < counts[:, None]
     boxes, labels = np.zeros((*valid.shape, 4), "float32"), np.zeros(valid.shape, "int32")

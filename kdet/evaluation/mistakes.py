@@ -69,7 +69,7 @@ class Curve(NamedTuple):
         if not self.f1.any():
             return None
         gaps = -np.diff(self.scores, append=-np.inf)
-        row = np.argmax(self.f1 * (gaps > 0))  # no threshold parts equal scores
+        row = np.argmax(self.f1 * (gaps > 0))  # a threshold cannot separate equal scores
         score = float(self.scores[row])
         # The shortest number that keeps the same detections, so that it can be typed as shown.
         rounded = (math.floor(score * 10**digits) / 10**digits for digits in range(2, 12))
@@ -120,7 +120,8 @@ def analyse(truths: Sequence[Truth], detections: Sequence[Detections], classes: 
     by_class = (ranked[groups[label]] for label in range(classes))
     curves = [Curve.of(scores[r], hit[r], n) for r, n in zip(by_class, objects, strict=True)]
 
-    kept = scores >= (best["threshold"] if (best := curve.best()) else -np.inf)
+    best = curve.best()
+    kept = scores >= (best["threshold"] if best else -np.inf)
     true_labels = np.append(truth.labels, -1)[targets]
     found = Findings(boxes, scores, labels, true_labels, outcomes, images).select(kept)
     rows = np.setdiff1d(np.flatnonzero(wanted), targets[kept])
@@ -143,13 +144,14 @@ def judge(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
     wanted, free = truth.ordinary, np.ones(len(truth.labels), bool)
     ranked = np.argsort(-found.scores, kind="stable")
     for start in range(0, len(ranked), _BLOCK):
-        block = found.select(rows := ranked[start : start + _BLOCK])
+        rows = ranked[start : start + _BLOCK]
+        block = found.select(rows)
         shared, iou = overlaps(block.boxes, truth.boxes)
         same = block.labels[:, None] == truth.labels
         inside = shared / np.maximum(box_areas(block.boxes), 1e-12)[:, None]
         fit = same * np.where(truth.crowd, inside, iou)
 
-        # What each detection is, should it claim nothing.
+        # These outcomes hold for the detections that the loop below matches to no object.
         iou[:, truth.crowd] = 0
         on, near = iou.max(axis=1) >= MIN_IOU, (same * iou).max(axis=1) >= NEAR_IOU
         nearest = np.where(on[:, None], iou, same * iou).argmax(axis=1)

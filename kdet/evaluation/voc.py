@@ -40,10 +40,9 @@ def _match(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
     hit = np.zeros(len(found.scores), bool)
     if not len(truth.labels):
         return hit, ~hit
-    shared, iou = (found.labels[:, None] == truth.labels) * np.array(
-        overlaps(found.boxes, truth.boxes)
-    )
-    iou = np.where(truth.crowd, 0, iou)
+    same = found.labels[:, None] == truth.labels
+    shared, iou = overlaps(found.boxes, truth.boxes)
+    shared, iou = same * shared, np.where(truth.crowd, 0, same * iou)
     inside = (shared > 0) & (shared >= MIN_IOU * box_areas(found.boxes)[:, None])
     in_crowd = (truth.crowd & inside).any(axis=1)
 

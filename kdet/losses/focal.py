@@ -9,7 +9,7 @@ from kdet.ops.types import Tensor
 
 
 def cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:
-    """Binary, for each element."""
+    """The binary cross-entropy of each element."""
     return ops.softplus(logits) - targets * logits
 
 

@@ -11,7 +11,7 @@ from kdet.ops.types import Tensor
 
 
 class OverlapLoss(keras.losses.Loss):
-    """Base of losses that a detector feeds with boxes. It feeds any other with deltas."""
+    """The base of losses that compare boxes. A detector gives deltas to any other box loss."""
 
 
 @keras.saving.register_keras_serializable("kdet")

@@ -160,16 +160,11 @@ class MultiTaskLoss(keras.losses.Loss):
         return (sums["class_loss"] + sums["box_loss"]) * images / ops.maximum(divisor, 1.0)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "class_loss": keras.saving.serialize_keras_object(self.class_loss),
-            "box_loss": keras.saving.serialize_keras_object(self.box_loss),
-            "class_weight": self.class_weight,
-            "box_weight": self.box_weight,
-            "per": self.per,
-            "negatives_per_positive": self.negatives_per_positive,
-            "iou_targets": self.iou_targets,
-        }
+        config = super().get_config()
+        for name in ("class_loss", "box_loss"):
+            config[name] = keras.saving.serialize_keras_object(getattr(self, name))
+        names = ("class_weight", "box_weight", "per", "negatives_per_positive", "iou_targets")
+        return config | {name: getattr(self, name) for name in names}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "MultiTaskLoss":

@@ -70,7 +70,8 @@ class ConvNorm(keras.layers.Layer):
 
     def _convolve(self, inputs: Tensor, kernel: Tensor, training: bool) -> Tensor:
         kernel = ops.cast(kernel, self.compute_dtype)
-        if depthwise := 1 < self.groups == inputs.shape[-1]:
+        depthwise = self.groups > 1 and self.groups == inputs.shape[-1]
+        if depthwise:
             kernel = ops.reshape(kernel, (self.size, self.size, self.groups, -1))
             if training and self.trainable:
                 outputs = cpu.depthwise_for_training(inputs, kernel, self.stride, self.padding)
@@ -91,7 +92,7 @@ class ConvNorm(keras.layers.Layer):
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         growth = 2 * self.padding - self.size
-        sides = (side and (side + growth) // self.stride + 1 for side in input_shape[1:3])
+        sides = (None if n is None else (n + growth) // self.stride + 1 for n in input_shape[1:3])
         return (input_shape[0], *sides, self.filters)
 
     def get_config(self) -> dict[str, Any]:

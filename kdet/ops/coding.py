@@ -20,7 +20,7 @@ class Coder(Part):
     values: ClassVar[int] = 4
 
     def encode(self, boxes: Tensor, anchors: Tensor) -> Tensor:
-        """Both have area. With an `OverlapLoss` as the box loss, this is never called."""
+        """Boxes and anchors must have area. This is never called with an `OverlapLoss`."""
         raise NotImplementedError
 
     def decode(self, deltas: Tensor, anchors: Tensor) -> Tensor:

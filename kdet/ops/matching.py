@@ -13,8 +13,11 @@ ATSS_CANDIDATES = 9  # on each level
 
 
 def overlaps(boxes: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """For `boxes` [A, 4] or [B, A, 4]: the IoU [B, M, A] with each object, at most 0 in other
-    rows, and the greatest share [B, A] of each box that lies in an ignored region."""
+    """Compare `boxes` [A, 4] or [B, A, 4] with the truth.
+
+    Returns their IoU [B, M, A] with each object, which is at most 0 in rows that hold no object,
+    and the greatest share [B, A] of each box that lies in one ignored region.
+    """
     boxes = ops.expand_dims(boxes, -3)
     shared = intersection(batch.boxes[:, :, None, :], boxes)
     own_area = area(boxes)
@@ -22,8 +25,8 @@ def overlaps(boxes: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     # An infinite area gives other rows IoU 0 without another pass over the big tensor.
     object_area = ops.where(is_object & (area(batch.boxes) > 0), area(batch.boxes), float("inf"))
     union = object_area[:, :, None] + own_area - shared
-    # Ignored rows hold minus their share. For a reduction of its own, with no big tensor to read,
-    # XLA's GPU tuner tries a kernel so large that compiling it takes minutes.
+    # Ignored rows hold minus their share, so that both results come from one tensor. If the share
+    # had its own reduction, XLA's GPU tuner would try a kernel that takes minutes to compile.
     iou = shared / ops.where(batch.ignore[:, :, None], -ops.maximum(own_area, EPSILON), union)
     return iou, -ops.min(iou, axis=1)
 
@@ -65,7 +68,7 @@ def match_in_two_steps(
     count = anchors.shape[0]
 
     def settle(claims: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor]:
-        """A wish is safe once no waiting object overlaps that anchor more."""
+        """Give each waiting object its best free anchor, unless another overlaps that more."""
         free = ops.where((last_claimants(claims, count) >= 0)[:, None, :], 0.0, iou)
         worth = ops.max(free, axis=2, keepdims=True)
         # An argmax, in a form that XLA vectorises on a CPU.
@@ -91,16 +94,15 @@ def match_adaptively(levels: Sequence[np.ndarray], batch: Batch, least_side: flo
 
     An object's candidates are the nine nearest anchors of each level, and any that tie with them.
     It takes those whose IoU reaches the candidates' mean plus standard deviation and whose centre
-    it holds. For that it counts as at least `least_side` wide and high, so that it holds one.
+    lies inside it. In that test it is at least `least_side` wide and high, so some centre does.
     """
     anchors = np.concatenate(levels)
     iou, ignored = overlaps(anchors, batch)
     x, y, width, height = (value[..., None] for value in centre_and_size(batch.boxes))
     centres = (anchors[:, :2] + anchors[:, 2:]) / 2
     across, down = ops.abs(x - centres[:, 0]), ops.abs(y - centres[:, 1])
-    holds = (across <= ops.maximum(width, least_side) / 2) & (
-        down <= ops.maximum(height, least_side) / 2
-    )
+    width, height = ops.maximum(width, least_side), ops.maximum(height, least_side)
+    holds = (across <= width / 2) & (down <= height / 2)
     ends = np.cumsum([len(level) for level in levels])[:-1].tolist()
     nearness = ops.split(-(ops.square(across) + ops.square(down)), ends, axis=2)
     near = [n >= ops.top_k(n, min(ATSS_CANDIDATES, n.shape[2]))[0][..., -1:] for n in nearness]

@@ -13,7 +13,7 @@ def sample(
     """`count` rows of `matches` [B, N]: up to `positive_share` positives, then background.
 
     Rows with greater `keys` [B, N], which must not be negative, go first. Returns the rows
-    [B, count] and their matches. Where candidates run out, those are IGNORED.
+    [B, count] and their matches. Where candidates run out, the matches are IGNORED.
     """
 
     def best(candidates: Tensor, wanted: int) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ def log_probabilities(logits: Tensor, parents: Sequence[int]) -> Tensor:
 
 
 def descend(logits: Tensor, parents: Sequence[int], threshold: float) -> Tensor:
-    """Follow the likeliest child while P(node) stays above `threshold`; the last node passed.
+    """Follow the likeliest child while P(node) stays above `threshold`, and return the last node.
 
     The likeliest top-level node passes whatever its probability.
     """

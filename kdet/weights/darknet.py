@@ -43,7 +43,8 @@ def import_darknet(
         return found
 
     if parsed.tree is not None:
-        tree = read_tree(file := _find_tree(Path(cfg), parsed.tree))
+        file = _find_tree(Path(cfg), parsed.tree)
+        tree = read_tree(file)
         name, detector, class_names = "yolo9000", Yolo9000, checked(tree.names, file)
         options["parents"] = tree.parents
     if names is not None:

@@ -30,7 +30,7 @@ class Stored(NamedTuple):
 def layout(
     sections: Sequence[Section], size: Sequence[int], transposed: bool = False
 ) -> Iterator[Stored]:
-    """`transposed` files, the oldest, hold dense matrices the other way round."""
+    """A file's arrays in order. The oldest files hold their dense matrices `transposed`."""
     for index, (before, after) in enumerate(trace_shapes(sections, size)):
         section = sections[index]
         name, vector = layer_name(index, section), after[-1:]
@@ -42,13 +42,15 @@ def layout(
             shape = (*vector, before[2] // section["groups"], *window)
             yield Stored(index, name, "kernel", shape, (2, 3, 1, 0))
         elif section["type"] == "connected":
-            norm, step = f"{name}_norm", 1 if transposed else -1
-            yield Stored(index, *((norm, "beta") if normalised else (name, "bias")), vector)
-            yield Stored(
-                index, name, "kernel", (math.prod(before), *vector)[::step], (0, 1)[::step]
-            )
-            for variable in _STATISTICS if normalised else ():
-                yield Stored(index, norm, variable, vector)
+            norm, inputs = f"{name}_norm", math.prod(before)
+            layer, bias = (norm, "beta") if normalised else (name, "bias")
+            yield Stored(index, layer, bias, vector)
+            if transposed:
+                yield Stored(index, name, "kernel", (inputs, *vector), (0, 1))
+            else:
+                yield Stored(index, name, "kernel", (*vector, inputs), (1, 0))
+            if normalised:
+                yield from (Stored(index, norm, variable, vector) for variable in _STATISTICS)
         elif section["type"] == "local":
             yield Stored(index, name, "bias", (*vector, *after[:2]), (1, 2, 0))
             yield Stored(index, name, "kernel", (*after, before[2], *window), (0, 1, 4, 5, 3, 2))
@@ -72,9 +74,8 @@ class WeightsFile:
             length = path.stat().st_size
 
         wanted = list(layout(sections, size, transposed=major > 1000 or minor > 1000))
-        ends = [
-            self.start + 4 * n for n in itertools.accumulate(math.prod(a.shape) for a in wanted)
-        ]
+        counts = itertools.accumulate(math.prod(array.shape) for array in wanted)
+        ends = [self.start + 4 * count for count in counts]
         self.arrays = [array for array, end in zip(wanted, ends, strict=True) if end <= length]
         sizes = f"it has {length:,} bytes, and the network takes {ends[-1]:,}"
         if length > ends[-1]:
@@ -93,13 +94,11 @@ class WeightsFile:
             for array in self.arrays:
                 values = np.fromfile(file, "<f4", math.prod(array.shape)).reshape(array.shape)
                 if not np.isfinite(values).all():
-                    raise InputError(
-                        f"{self.path}: layer {array.section} has weights that are not numbers"
-                    )
+                    where = f"{self.path}: layer {array.section}"
+                    raise InputError(f"{where} has weights that are not numbers")
                 if array.layer in layers:  # a layer that feeds no head is not in the network
-                    getattr(layers[array.layer], array.variable).assign(
-                        values.transpose(array.axes)
-                    )
+                    variable = getattr(layers[array.layer], array.variable)
+                    variable.assign(values.transpose(array.axes))
 
 
 def write_weights(

@@ -23,29 +23,29 @@ MAX_VALUES = 1 << 31  # in all layers' outputs together, for one image
 
 _ALIASES = {"conv": "convolutional", "conn": "connected", "max": "maxpool", "network": "net"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_GREATEST = {"size": MAX_SIDE, "stride": MAX_SIDE, "padding": MAX_SIDE, "probability": 0.99}
 _MAY_BE_ZERO = {
-    *("batch_normalize", "padding", "pad", "group_id", "softmax", "sqrt", "rescore", "mask"),
-    *("probability", "thresh", "ignore_thresh"),
-    *("coord_scale", "object_scale", "noobject_scale", "class_scale"),
-}
+    "batch_normalize", "padding", "pad", "group_id", "softmax", "sqrt", "rescore", "mask", "thresh",
+    "probability", "ignore_thresh", "coord_scale", "object_scale", "noobject_scale", "class_scale",
+}  # fmt: skip
 # These steer only Darknet's own training or bookkeeping.
 _IGNORED = {
-    *("absolute", "beta_nms", "bias_match", "burnin_update", "classfix", "cls_normalizer"),
-    *("counters_per_class", "delta_normalizer", "dont_update", "dropblock", "dropblock_size_abs"),
-    *("dropblock_size_rel", "focal_loss", "forced", "iou_loss", "iou_normalizer", "iou_thresh"),
-    *("iou_thresh_kind", "jitter", "label_smooth_eps", "learning_rate", "map", "max", "max_delta"),
-    *("obj_normalizer", "objectness_smooth", "onlyforward", "random", "reorg", "resize", "smooth"),
-    *("stopbackward", "train_only_bn", "truth_thresh"),
-}
-# These change the output, so they are accepted only with the value that does nothing.
+    "absolute", "beta_nms", "bias_match", "burnin_update", "classfix", "cls_normalizer",
+    "counters_per_class", "delta_normalizer", "dont_update", "dropblock", "dropblock_size_abs",
+    "dropblock_size_rel", "focal_loss", "forced", "iou_loss", "iou_normalizer", "iou_thresh",
+    "iou_thresh_kind", "jitter", "label_smooth_eps", "learning_rate", "map", "max", "max_delta",
+    "obj_normalizer", "objectness_smooth", "onlyforward", "random", "reorg", "resize", "smooth",
+    "stopbackward", "train_only_bn", "truth_thresh",
+}  # fmt: skip
+# These change the output, so they are accepted only with a value that does nothing.
 _NEUTRAL = {
-    **dict.fromkeys(("antialiasing", "assisted_excitation", "background", "binary", "extra"), "0"),
-    **dict.fromkeys(("flatten", "flipped", "log", "maxpool_depth", "new_coords", "reverse"), "0"),
-    **dict.fromkeys(("dontload", "dontloadscales", "xnor"), "0"),
-    **dict.fromkeys(("alpha", "beta", "dilation", "scale"), "1"),
-    "coords": "4",
-    "nms_kind": "default greedynms",
-    "weights_type": "none",
+    **dict.fromkeys(("antialiasing", "assisted_excitation", "background", "binary"), ("0",)),
+    **dict.fromkeys(("dontload", "dontloadscales", "extra", "flatten", "flipped"), ("0",)),
+    **dict.fromkeys(("log", "maxpool_depth", "new_coords", "reverse", "xnor"), ("0",)),
+    **dict.fromkeys(("alpha", "beta", "dilation", "scale"), ("1",)),
+    "coords": ("4",),
+    "nms_kind": ("default", "greedynms"),
+    "weights_type": ("none",),
 }
 
 
@@ -58,8 +58,8 @@ class Cfg(NamedTuple):
 
 class _Block(NamedTuple):
     kind: str
-    line: int
-    values: dict[str, tuple[int, str]]  # key: line, text
+    where: str  # the file and line, for messages
+    values: dict[str, tuple[str, str]]  # for each key, its own file and line, and its text
 
 
 def read_cfg(path: Path) -> Cfg:
@@ -67,29 +67,25 @@ def read_cfg(path: Path) -> Cfg:
     net, *blocks = _blocks(path)
 
     def setting(key: str, default: int) -> int:
-        return _value(path, key, *net.values[key], like=0) if key in net.values else default
+        return _value(key, *net.values[key], like=0) if key in net.values else default
 
     size = setting("height", 0), setting("width", 0)
     if not all(side > 0 and side % 32 == 0 and side <= MAX_SIDE for side in size):
-        raise InputError(
-            f"{path}, line {net.line}: height and width must be multiples of 32 up to {MAX_SIDE}"
-        )
+        raise InputError(f"{net.where}: height and width must be multiples of 32 up to {MAX_SIDE}")
     if setting("channels", 3) != 3:
-        raise InputError(f"{path}, line {net.values['channels'][0]}: only channels=3 is supported")
-    trees = [
-        block.values.pop("tree")[1]
-        for block in blocks
-        if block.kind == "region" and "tree" in block.values
-    ]
-    sections = [_section(path, index, block) for index, block in enumerate(blocks)]
+        raise InputError(f"{net.values['channels'][0]}: only channels=3 is supported")
+    regions = [block.values for block in blocks if block.kind == "region"]
+    trees = [region.pop("tree")[1] for region in regions if "tree" in region]
+    sections = [_section(index, block) for index, block in enumerate(blocks)]
     try:
         _check_heads(sections)
         values = 0
         for index, (_, after) in enumerate(trace_shapes(sections, size)):
-            if (values := values + math.prod(after)) > MAX_VALUES:
+            values += math.prod(after)
+            if values > MAX_VALUES:
                 raise SectionError(index, sections[index], f"the outputs pass {MAX_VALUES} values")
     except SectionError as error:
-        raise InputError(f"{path}, line {blocks[error.index].line}: {error}") from error
+        raise InputError(f"{blocks[error.index].where}: {error}") from error
     if not any(section["type"] in HEADS for section in sections):
         raise InputError(f"{path}: not a detector: no [yolo], [region] or [detection] section")
     return Cfg(size, bool(setting("letter_box", 0)), sections, trees[0] if trees else None)
@@ -104,57 +100,51 @@ def _blocks(path: Path) -> list[_Block]:
         where, text = f"{path}, line {number}", re.split("[#;]", "".join(line.split()))[0]
         if text.startswith("["):
             kind = _ALIASES.get(text.strip("[]"), text.strip("[]"))
-            if kind not in (DEFAULTS if blocks else ["net"]):
-                raise InputError(
-                    f"{where}: " + (f"unknown section {text}" if blocks else "expected [net]")
-                )
+            if not blocks and kind != "net":
+                raise InputError(f"{where}: expected [net]")
+            if blocks and kind not in DEFAULTS:
+                raise InputError(f"{where}: unknown section {text}")
             if len(blocks) > MAX_LAYERS:
                 raise InputError(f"{where}: more than {MAX_LAYERS} layers")
-            blocks.append(_Block(kind, number, {}))
+            blocks.append(_Block(kind, where, {}))
         elif text:
             key, equals, value = text.partition("=")
             if not equals or not blocks:
                 raise InputError(f"{where}: expected {'key=value' if blocks else '[net]'}")
-            blocks[-1].values.setdefault(key, (number, value))  # the first one wins
+            blocks[-1].values.setdefault(key, (where, value))  # the first one wins
     if not blocks:
         raise InputError(f"{path}: the file has no sections")
     return blocks
 
 
-def _value(path: Path, key: str, line: int, text: str, like: Any) -> Any:
+def _value(key: str, where: str, text: str, like: Any) -> Any:
     """`text` as the type of `like`. As in Darknet, whatever follows a number is ignored."""
     if isinstance(like, list):
-        return [_value(path, key, line, item, like[0]) for item in text.rstrip(",").split(",")]
+        return [_value(key, where, item, like[0]) for item in text.rstrip(",").split(",")]
     if isinstance(like, str):
         if text not in ACTIVATIONS:
-            raise InputError(f"{path}, line {line}: {key}={text} is not supported")
+            raise InputError(f"{where}: {key}={text} is not supported")
         return text
     if key == "from" and "," in text:
-        raise InputError(f"{path}, line {line}: a shortcut from several layers is not supported")
+        raise InputError(f"{where}: a shortcut from several layers is not supported")
     found = _NUMBER.match(text)
     if not found or not abs(float(found[0])) < 2**31:
-        raise InputError(f"{path}, line {line}: {key}={text[:20]} is not a usable number")
+        raise InputError(f"{where}: {key}={text[:20]} is not a usable number")
     return type(like)(float(found[0]))
 
 
-def _section(path: Path, index: int, block: _Block) -> Section:
+def _section(index: int, block: _Block) -> Section:
     known = DEFAULTS[block.kind] | ({"pad": 0} if block.kind == "convolutional" else {})
     given = {}
-    for key, (line, text) in block.values.items():
+    for key, (where, text) in block.values.items():
         if key in known:
-            given[key] = _checked(
-                _value(path, key, line, text, known[key]), key, index, f"{path}, line {line}"
-            )
-        elif (
-            key not in _IGNORED and re.sub(r"\.0*$", "", text) not in _NEUTRAL.get(key, "").split()
-        ):
-            raise InputError(
-                f"{path}, line {line}: {key}={text} is not supported in [{block.kind}]"
-            )
+            given[key] = _checked(_value(key, where, text, known[key]), key, index, where)
+        elif key not in _IGNORED and re.sub(r"\.0*$", "", text) not in _NEUTRAL.get(key, ()):
+            raise InputError(f"{where}: {key}={text} is not supported in [{block.kind}]")
 
-    where = f"{path}, line {block.line}"
-    for key in known.keys() & {"from", "layers"} - given.keys():
-        raise InputError(f"{where}: [{block.kind}] needs {key}")
+    for key in ("from", "layers"):
+        if key in known and key not in given:
+            raise InputError(f"{block.where}: [{block.kind}] needs {key}")
     section = {"type": block.kind, **DEFAULTS[block.kind], **given}
     if block.kind == "convolutional" and section.pop("pad", 0):
         section["padding"] = section["size"] // 2
@@ -164,11 +154,11 @@ def _section(path: Path, index: int, block: _Block) -> Section:
     elif "anchors" in section:
         count = section["num"]
         if len(section["anchors"]) != 2 * count:
-            raise InputError(f"{where}: num={count} needs {2 * count} values in anchors")
+            raise InputError(f"{block.where}: num={count} needs {2 * count} values in anchors")
         if block.kind == "yolo":
             section["mask"] = given.get("mask", list(range(count)))
             if max(section["mask"]) >= count:
-                raise InputError(f"{where}: mask names an anchor past num={count}")
+                raise InputError(f"{block.where}: mask names an anchor past num={count}")
     return section
 
 
@@ -177,19 +167,13 @@ def _checked(value: Any, key: str, index: int, where: str) -> Any:
     if isinstance(value, list):
         return [_checked(item, key, index, where) for item in value]
     if key in ("from", "layers"):
-        if not 0 <= (target := value + index * (value < 0)) < index:
+        target = index + value if value < 0 else value
+        if not 0 <= target < index:
             raise InputError(f"{where}: {key}={value} is not an earlier layer")
         return target
-    most = (
-        MAX_SIDE
-        if key in ("size", "stride", "padding")
-        else 0.99
-        if key == "probability"
-        else math.inf
-    )
-    if not isinstance(value, str) and not (
-        0 < value <= most or (value == 0 and key in _MAY_BE_ZERO)
-    ):
+    if isinstance(value, str) or (value == 0 and key in _MAY_BE_ZERO):
+        return value
+    if not 0 < value <= _GREATEST.get(key, math.inf):
         raise InputError(f"{where}: {key}={value} is out of range")
     return value
 
@@ -227,7 +211,9 @@ def cfg_text(cfg: Cfg) -> str:
         elif kind in ("region", "detection"):
             values["coords"] = 4
         if kind == "region":
-            values |= {"bias_match": 1} | ({"tree": cfg.tree} if cfg.tree else {})
+            values["bias_match"] = 1
+            if cfg.tree:
+                values["tree"] = cfg.tree
         blocks.append(_block_text(kind, values))
     return "\n".join(blocks)
 

@@ -18,9 +18,9 @@ STANDARDIZER = "standardizer"
 def rewritten(
     sections: Sequence[Section], network: keras.Model
 ) -> tuple[Sections, dict[str, Values]]:
-    """Sections that give the same outputs, and by layer name, the weights that differ in them.
+    """Return sections that give the same outputs, and the weights that change, by layer name.
 
-    A network without "pixels" and "relie" stays as it is.
+    A network that has neither "pixels" nor the activation "relie" stays as it is.
     """
     net, changed = Sections(), {}
     if "pixels" in sections[0]:
@@ -36,8 +36,8 @@ def rewritten(
             section["layers"] = [places[source] for source in section["layers"]]
         net.append(section)
         if section.get("activation") == "relie":
-            # OpenCV lacks this slope of 0.01, which is "leaky" twice. The second is that of a
-            # shortcut which adds the convolution to itself, so the convolution gives half.
+            # OpenCV lacks this slope of 0.01, so "leaky" is applied twice. The second time is in a
+            # shortcut that adds the convolution to itself, so the weights are halved.
             section.update(activation="leaky", batch_normalize=0)
             changed[section["name"]] = _halved(network.get_layer(section["name"]))
             net.shortcut(len(net) - 1, "leaky")
@@ -52,9 +52,9 @@ def _standardizer(pixels: PixelStatistics) -> Values:
 
 
 def _halved(layer: ConvNorm) -> Values:
-    """Batch norm is folded in, since each runtime has another epsilon.
+    """Half the layer's weights, with batch norm folded in, since runtimes differ in its epsilon.
 
-    That would show in pretrained weights, where some variances are nearly zero.
+    That difference would show in pretrained weights, where some variances are nearly zero.
     """
     scale = layer.gamma.numpy() / np.sqrt(layer.moving_variance.numpy() + EPSILON)
     bias = layer.beta.numpy() - layer.moving_mean.numpy() * scale

@@ -17,6 +17,7 @@ from kdet.networks.backbones.imagenet import IMAGENET, PixelStatistics, statisti
 from kdet.networks.backbones.resnet import RESNETS
 from kdet.networks.backbones.stages import freeze_stages
 from kdet.networks.backbones.table import NETWORKS
+from kdet.networks.conv_norm import ConvNorm
 from kdet.networks.darknet.backbones import (
     BACKBONES,
     DARKNETS,
@@ -32,6 +33,9 @@ from kdet.weights.darknet_binary import WeightsFile
 log = logging.getLogger(__name__)
 
 HUB_PREFIX = "hf-hub:"
+_FROM_SCRATCH = (
+    "kdet has no pretrained %s to fetch, so this model trains from scratch. To start better, %s"
+)
 
 
 def build_backbone(name: str, weights: StrPath | None = "imagenet") -> keras.Model:
@@ -47,11 +51,7 @@ def build_backbone(name: str, weights: StrPath | None = "imagenet") -> keras.Mod
         raise InputError(f"unknown backbone {name!r}; use {', '.join(NETWORKS)}")
     if (path := weights_file(name, weights)) is None:
         if weights is not None:
-            log.warning(
-                "kdet has no pretrained %s to fetch, so this model trains from scratch. To start "
-                "better, use --backbone vgg16 or resnet18",
-                name,
-            )
+            log.warning(_FROM_SCRATCH, name, "use --backbone vgg16 or resnet18")
         return NETWORKS[name](False)
     backbone = NETWORKS[name](True, pixels=_pixel_statistics(weights, path))
     freeze_stages(backbone, 1 if name == "vgg16" else 2)
@@ -78,7 +78,8 @@ def new_detector(
         return yolo
     network = build_backbone(backbone, weights) if isinstance(backbone, str) else backbone
     detector = preset.detector(class_names=class_names, backbone=network, **arguments)
-    if backbone == "vgg16" and (file := weights_file(backbone, weights)):
+    file = weights_file("vgg16", weights) if backbone == "vgg16" else None
+    if file is not None:
         timm.load_vgg_dense(detector.network, file)
     return detector
 
@@ -119,7 +120,8 @@ class YoloBackbone:
         self.pixels = IMAGENET  # for `timm_file`
         if self.source is not None or (weights is None and self.name in BACKBONES):
             return
-        if self.name not in (names := NETWORKS | DARKNETS):
+        names = NETWORKS | DARKNETS
+        if self.name not in names:
             raise InputError(f"unknown backbone {self.name!r}; use {', '.join(names)}")
         if self.name in NETWORKS:
             if re.search(r"\.(weights|conv\.\d+)$", str(weights)):
@@ -133,12 +135,11 @@ class YoloBackbone:
             assert self.timm_file is not None
             self.pixels = _pixel_statistics(weights, self.timm_file)
         elif weights == "imagenet":
-            log.warning(
-                "kdet has no pretrained %s to fetch, so this model trains from scratch. To start "
-                "better, give --weights a partial Darknet file of it, a classifier or "
-                "an imported detector, or use --backbone darknet53 or resnet50",
-                self.name,
+            advice = (
+                "give --weights a partial Darknet file of it, a classifier or "
+                "an imported detector, or use --backbone darknet53 or resnet50"
             )
+            log.warning(_FROM_SCRATCH, self.name, advice)
         elif _is_from_timm(weights):
             raise InputError(
                 f"{weights}: {self.name} takes Darknet files, not timm's weights; "
@@ -153,11 +154,12 @@ class YoloBackbone:
         if self.timm_file is not None:
             return timm_darknet53(self.pixels)
         sections, taps = BACKBONES[self.name]()
-        for name, layer in self._source_layers().items():
-            for index, section in enumerate(sections):
-                if layer_name(index, section) == name:
-                    section["trainable"] = layer.trainable
-                    section["frozen_norm"] = getattr(layer, "frozen_norm", False)
+        given = self._source_layers()
+        for index, section in enumerate(sections):
+            layer = given.get(layer_name(index, section))
+            if layer is not None:
+                section["trainable"] = layer.trainable
+                section["frozen_norm"] = isinstance(layer, ConvNorm) and layer.frozen_norm
         return sections, taps
 
     def load_into(self, model: Yolo) -> None:

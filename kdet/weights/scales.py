@@ -6,10 +6,12 @@ tenth the size. Adam moves each weight by about the learning rate, so it changes
 times as fast, and a new head on those maps learns far more slowly.
 """
 
+from itertools import pairwise
+
 import keras
 import numpy as np
 
-from kdet.networks.backbones.resnet import RESNETS
+from kdet.networks.backbones.resnet import RESNETS, blocks
 from kdet.networks.conv_norm import EPSILON, ConvNorm
 
 LEAST_GAIN = 3.0  # about that of the stages in the `a1` ResNets, whose maps then have an RMS near 2
@@ -29,18 +31,13 @@ def amplify_weak_maps(backbone: keras.Model) -> None:
     layers = {layer.name: layer for layer in backbone.layers if isinstance(layer, ConvNorm)}
     if not layers or not all(layer.frozen_norm for layer in layers.values()):
         return
-    depths, bottleneck = RESNETS[backbone.name]
-    last = "conv3" if bottleneck else "conv2"
-    for stage, depth in enumerate(depths[:3], start=1):
-        blocks = [f"layer{stage}-{index}" for index in range(depth)]
-        writers = [f"{block}-{last}" for block in blocks]
-        readers = [f"{block}-conv1" for block in blocks[1:]]
-        readers += [f"layer{stage + 1}-0-conv1", f"layer{stage + 1}-0-downsample-0"]
-        if (shortcut := f"{blocks[0]}-downsample-0") in layers:
-            writers.append(shortcut)
-        else:  # the stem's own output runs through this stage
+    stages = [[block for block in blocks(backbone.name) if block.stage == n] for n in (1, 2, 3, 4)]
+    for (first, *others), following in pairwise(stages):
+        writers = [list(block.branch)[-1] for block in (first, *others)] + list(first.shortcut)
+        readers = [*others, following[0]]
+        if not first.shortcut:  # the stem's own output runs through this stage
             writers.append("conv1")
-            readers.append(f"{blocks[0]}-conv1")
+            readers.append(first)
         gain = np.sqrt(sum(np.mean(layers[name].gamma.numpy() ** 2) for name in writers))
         if not 0 < gain < LEAST_GAIN:
             continue
@@ -48,12 +45,13 @@ def amplify_weak_maps(backbone: keras.Model) -> None:
         for name in writers:
             for weight in (layers[name].gamma, layers[name].beta):
                 weight.assign(weight.numpy() * factor)
-        for name in readers:
-            layers[name].kernel.assign(layers[name].kernel.numpy() / factor)
+        for block in readers:
+            for name in (next(iter(block.branch)), *block.shortcut):
+                layers[name].kernel.assign(layers[name].kernel.numpy() / factor)
 
 
 def even_out_kernels(network: keras.Model, rms: float) -> None:
-    """Give each trainable kernel that size, and have its frozen norm undo the change."""
+    """Scale each trainable kernel to an RMS of `rms`, and have its frozen norm undo the change."""
     if network.name == "mobilenetv3":  # its rates were tuned on kernels of many sizes
         return
     for layer in network.layers:

@@ -23,7 +23,7 @@ class Tensors:
         return self.left[key]
 
     def take(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        """`shape` is the Keras weight's, and so is the result's."""
+        """Remove a tensor, and return it transposed to `shape`, which is in Keras's order."""
         axes = {4: (2, 3, 1, 0), 2: (1, 0)}.get(len(shape), (0,))
         expected = tuple(shape[axis] for axis in np.argsort(axes))
         if (found := self.peek(key).shape) != expected:
@@ -31,10 +31,10 @@ class Tensors:
         return self.left.pop(key).astype("float32", copy=False).transpose(axes)
 
     def load(self, layer: keras.layers.Layer, name: str) -> None:
-        """A convolution or a dense layer, which PyTorch may have as a 1x1 convolution."""
-        shape = tuple(layer.kernel.shape)
-        stored = (1, 1, *shape) if len(shape) == 2 < self.peek(f"{name}.weight").ndim else shape
-        layer.kernel.assign(self.take(f"{name}.weight", stored).reshape(shape))
+        """Load a convolution or a dense layer. PyTorch may hold the latter as a 1x1 convolution."""
+        key, shape = f"{name}.weight", tuple(layer.kernel.shape)
+        stored = (1, 1, *shape) if len(shape) == 2 and self.peek(key).ndim > 2 else shape
+        layer.kernel.assign(self.take(key, stored).reshape(shape))
         layer.bias.assign(self.take(f"{name}.bias", tuple(layer.bias.shape)))
 
     def load_conv_norm(
@@ -52,7 +52,7 @@ class Tensors:
     def load_backbone(
         self, backbone: keras.Model, rename: Callable[[str], str] = str, epsilon: float = EPSILON
     ) -> None:
-        """Its layers carry PyTorch's names, with "-" in place of "."."""
+        """The backbone's layers must carry PyTorch's names, with "-" in place of "."."""
         for layer in backbone.layers:
             name = layer.name.replace("-", ".")
             if isinstance(layer, ConvNorm):
@@ -61,7 +61,7 @@ class Tensors:
                 self.load(layer, rename(name))
 
     def finish(self, unused: str = "$^") -> None:
-        """Only counters, and keys that match `unused`, may be left."""
+        """Refuse any key that is left, except batch norm's counters and those matching `unused`."""
         for key in sorted(self.left):
             if not re.search(f"{unused}|num_batches_tracked$", key):
                 raise InputError(f"{self.misfit}: there is no place for {key}")

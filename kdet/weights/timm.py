@@ -63,10 +63,8 @@ def download_config(repository: str, weights: Path) -> None:
         reason = "it has none"
     except Exception as error:  # as in `download`
         reason = type(error).__name__
-    log.warning(
-        "Could not fetch the %s of %s (%s), so its weights get ImageNet's mean and std",
-        *(CONFIG_NAME, repository, reason),
-    )
+    message = "Could not fetch the %s of %s (%s), so its weights get ImageNet's mean and std"
+    log.warning(message, CONFIG_NAME, repository, reason)
 
 
 def pixel_statistics(weights: Path) -> PixelStatistics:
@@ -115,17 +113,22 @@ def load_vgg_dense(network: keras.Model, path: Path) -> None:
     """Start an R-CNN's head, or SSD's conv6 and conv7, from VGG16's fc6 and fc7 if they fit."""
     layers = {layer.name: layer for layer in network.layers}
     if "head" in layers:
-        first, second, step = (*map(layers["head"].get_layer, ("fc6", "fc7")), 1)
+        first, second = layers["head"].get_layer("fc6"), layers["head"].get_layer("fc7")
+        unit_step, position_step = 1, 1
         fits = tuple(first.kernel.shape) == (7 * 7 * 512, 4096)
-    else:  # SSD keeps every fourth unit, and every third position
-        first, second, step = layers.get("conv6"), layers.get("conv7"), 4
+    else:
+        first, second = layers.get("conv6"), layers.get("conv7")
+        unit_step, position_step = 4, 3  # SSD keeps every fourth unit, and every third position
         fits = first is not None and first.filters == 1024
-    if not fits or "pre_logits.fc1.weight" not in (tensors := _read(path, "vgg16")).left:
+    if not fits:
         return
-    fc6 = tensors.take("pre_logits.fc1.weight", (7, 7, 512, 4096))[..., ::step]
-    fc7 = tensors.take("pre_logits.fc2.weight", (1, 1, 4096, 4096))[..., ::step, ::step]
-    for n, layer, kernel in ((1, first, fc6 if step == 1 else fc6[::3, ::3]), (2, second, fc7)):
-        bias = tensors.take(f"pre_logits.fc{n}.bias", (4096,))[::step]
+    tensors = _read(path, "vgg16")
+    if "pre_logits.fc1.weight" not in tensors.left:
+        return
+    fc6 = tensors.take("pre_logits.fc1.weight", (7, 7, 512, 4096))[..., ::unit_step]
+    fc7 = tensors.take("pre_logits.fc2.weight", (1, 1, 4096, 4096))[..., ::unit_step, ::unit_step]
+    for n, layer, kernel in ((1, first, fc6[::position_step, ::position_step]), (2, second, fc7)):
+        bias = tensors.take(f"pre_logits.fc{n}.bias", (4096,))[::unit_step]
         layer.set_weights([kernel.reshape(layer.kernel.shape), bias])
 
 

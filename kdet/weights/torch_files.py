@@ -181,7 +181,7 @@ def _tensor(
     _hooks: Any = None,
     pending: Any = None,
 ) -> _View | _Unused:
-    """`pending` marks values that torch has yet to negate or conjugate, as no weights are."""
+    """`pending` marks a tensor that torch has yet to negate or conjugate. No weight has it."""
     return _Unused() if pending else _View(storage, offset, shape, strides)
 
 
@@ -216,11 +216,11 @@ _UNUSED_NAMES = {
     "numpy.core.multiarray": ("_reconstruct", "scalar"),
     "numpy._core.multiarray": ("_reconstruct", "scalar"),
     "torch": (
-        *("Size", "Tensor", "device", "bfloat16", "float16", "float32", "float64", "bool"),
-        *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        "Size", "Tensor", "device", "bfloat16", "float16", "float32", "float64", "bool",
+        "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     ),
     "torch._utils": ("_rebuild_tensor_v3",),  # for types that no detector's weights have
-}
+}  # fmt: skip
 
 
 class _Unpickler(pickle.Unpickler):

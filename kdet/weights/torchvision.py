@@ -64,18 +64,17 @@ def _faster_rcnn(tensors: Tensors, names: list[str], epsilon: float, **options: 
     model = FasterRCNNFPN(names, _resnet50(tensors, epsilon), **options)
     layer = model.network.get_layer
     _load_pyramid(tensors, layer("trunk"), lowest=2)
-    for ours, theirs in (
-        (layer("rpn").get_layer("conv"), "rpn.head.conv.0.0"),
-        (layer("rpn").get_layer("object_logits"), "rpn.head.cls_logits"),
-        (layer("rpn").get_layer("proposal_deltas"), "rpn.head.bbox_pred"),
-        (fc6 := layer("head").get_layer("fc6"), "roi_heads.box_head.fc6"),
-        (layer("head").get_layer("fc7"), "roi_heads.box_head.fc7"),
-        (layer("class_logits"), "roi_heads.box_predictor.cls_score"),
-        (layer("box_deltas"), "roi_heads.box_predictor.bbox_pred"),
-    ):
-        tensors.load(ours, theirs)
-    by_channel = fc6.kernel.numpy().reshape(model.width, -1, model.head_width)
-    fc6.kernel.assign(by_channel.swapaxes(0, 1).reshape(-1, model.head_width))
+    rpn, head = layer("rpn").get_layer, layer("head").get_layer
+    tensors.load(rpn("conv"), "rpn.head.conv.0.0")
+    tensors.load(rpn("object_logits"), "rpn.head.cls_logits")
+    tensors.load(rpn("proposal_deltas"), "rpn.head.bbox_pred")
+    tensors.load(head("fc6"), "roi_heads.box_head.fc6")
+    tensors.load(head("fc7"), "roi_heads.box_head.fc7")
+    tensors.load(layer("class_logits"), "roi_heads.box_predictor.cls_score")
+    tensors.load(layer("box_deltas"), "roi_heads.box_predictor.bbox_pred")
+    # PyTorch flattens a region with its channels first, and Keras with its channels last.
+    by_channel = head("fc6").kernel.numpy().reshape(model.width, -1, model.head_width)
+    head("fc6").kernel.assign(by_channel.swapaxes(0, 1).reshape(-1, model.head_width))
     return model
 
 
@@ -105,25 +104,17 @@ def _ssd(tensors: Tensors, names: list[str], _: float, **options: Any) -> Detect
 class Source(NamedTuple):
     name: str  # torchvision's
     convert: Callable[..., Detector]
-    class_bias: str
-    rows: int  # in that bias for each class
-    image_size: int
+    class_bias: str  # the key of the tensor whose length tells the number of classes
+    rows: int  # of that tensor for each class
+    image_size: int = IMAGE_SIZE
 
 
 SOURCES = {
     "retinanet": Source(
-        "retinanet_resnet50_fpn",
-        _retinanet,
-        "head.classification_head.cls_logits.bias",
-        9,
-        IMAGE_SIZE,
+        "retinanet_resnet50_fpn", _retinanet, "head.classification_head.cls_logits.bias", rows=9
     ),
     "faster-rcnn-fpn": Source(
-        "fasterrcnn_resnet50_fpn",
-        _faster_rcnn,
-        "roi_heads.box_predictor.cls_score.bias",
-        1,
-        IMAGE_SIZE,
+        "fasterrcnn_resnet50_fpn", _faster_rcnn, "roi_heads.box_predictor.cls_score.bias", rows=1
     ),
     "ssd300": Source("ssd300_vgg16", _ssd, "head.classification_head.module_list.0.bias", 4, 300),
 }

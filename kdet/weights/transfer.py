@@ -17,9 +17,8 @@ def kept_classes(source: Detector, target: Detector) -> dict[str, str]:
     """For each class of `target` that `source` has, its name there."""
     if max(source.parents, default=-1) >= 0 and list(source.parents) == list(target.parents):
         return dict(zip(target.class_names, source.class_names, strict=True))  # one tree, renamed
-    paired = zip(
-        target.class_names, pair_names(target.class_names, source.class_names), strict=True
-    )
+    indices = pair_names(target.class_names, source.class_names)
+    paired = zip(target.class_names, indices, strict=True)
     return {name: source.class_names[index] for name, index in paired if index >= 0}
 
 
@@ -55,6 +54,8 @@ def with_classes(source: Detector, class_names: Sequence[str], **options: Any) -
     new_names = [name for name in class_names if name not in kept]
     log.info(
         "Starting from the whole %s network. Classes that keep their weights: %s. New classes: %s",
-        *(source.name, listed(list(kept)), listed(new_names)),
+        source.name,
+        listed(list(kept)),
+        listed(new_names),
     )
     return target

@@ -61,7 +61,6 @@ def renamed_by_map(tree: WordTree, path: StrPath, class_names: Sequence[str]) ->
 
 
 def tree_text(tree: WordTree) -> str:
-    """Darknet reads a name up to the first space."""
-    return "".join(
-        f"{'_'.join(name.split())} {parent}\n" for name, parent in zip(*tree, strict=True)
-    )
+    """The text of a .tree file. Spaces become "_", since Darknet ends a name at the first one."""
+    names = ["_".join(name.split()) for name in tree.names]
+    return "".join(f"{name} {parent}\n" for name, parent in zip(names, tree.parents, strict=True))

@@ -11,7 +11,7 @@ from kdet.ops.types import Tensor
 
 
 class PixelStatistics(NamedTuple):
-    """Of red, green and blue, in 0 to 255."""
+    """The mean and standard deviation of red, green and blue, on a scale of 0 to 255."""
 
     mean: Sequence[float]
     std: Sequence[float]
@@ -28,7 +28,7 @@ def standardized(images: Tensor, pixels: PixelStatistics = IMAGENET) -> Tensor:
 
 
 def statistics_of(backbone: keras.Model) -> PixelStatistics:
-    """Those by which `backbone` standardises its input. ImageNet's, if it has no such layer."""
+    """The mean and std by which `backbone` standardises its input, or else ImageNet's."""
     for layer in backbone.layers:
         if isinstance(layer, layers.Rescaling):
             std = np.ones(3) / layer.scale

@@ -14,7 +14,7 @@ from kdet.networks.backbones.mobilenet import mobilenetv3
 from kdet.networks.backbones.resnet import RESNETS, resnet
 from kdet.networks.backbones.vgg import vgg16
 
-# Each gives random weights. It takes whether to freeze batch norm, and may take `pixels`.
+# Each is called as `build(frozen_norm, pixels=...)` and gives a network with random weights.
 NETWORKS: dict[str, Callable[..., keras.Model]] = {
     **{name: partial(resnet, name) for name in RESNETS},
     "mobilenetv3": mobilenetv3,

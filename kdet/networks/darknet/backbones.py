@@ -1,4 +1,4 @@
-"""Backbones as sections. Each gives its layers, and the last of them at each stride."""
+"""Backbones as sections. Each gives its layers, and the index of the last one at each stride."""
 
 from collections.abc import Callable
 from functools import partial

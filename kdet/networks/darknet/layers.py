@@ -28,7 +28,7 @@ class Reorg(keras.layers.Layer):
         return ops.transpose(x, (0, 2, 3, 1))
 
     def compute_output_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        sides = (side and side // self.stride for side in shape[1:3])
+        sides = (None if side is None else side // self.stride for side in shape[1:3])
         return (shape[0], *sides, shape[3] * self.stride**2)
 
 

@@ -21,9 +21,11 @@ ACTIVATIONS = ("linear", "leaky", "relu", "logistic", "tanh", "elu", "swish", "m
 HEADS = ("detection", "region", "yolo")
 FEATURES = "features"
 _SCALES = {"coord_scale": 1.0, "object_scale": 1.0, "noobject_scale": 1.0, "class_scale": 1.0}
+_LOSS = {"rescore": 0, **_SCALES}
+_ANCHORS = {"classes": 20, "num": 1, "anchors": [0.5, 0.5]}
 _KERNEL = {"filters": 1, "size": 1, "stride": 1, "activation": "logistic"}
 
-# Darknet's defaults. The type of each is the type of its key; lists show that of their items.
+# Darknet's defaults. A cfg's value is read as the type of its default, or of a list's first item.
 DEFAULTS: dict[str, Section] = {
     "convolutional": {"batch_normalize": 0, **_KERNEL, "padding": 0, "groups": 1},
     "local": {**_KERNEL, "pad": 0},
@@ -34,23 +36,9 @@ DEFAULTS: dict[str, Section] = {
     "upsample": {"stride": 2},
     "reorg": {"stride": 1},
     "dropout": {"probability": 0.5},
-    "detection": {
-        "classes": 1,
-        "side": 7,
-        "num": 1,
-        "softmax": 0,
-        "sqrt": 0,
-        "rescore": 0,
-        **_SCALES,
-    },
-    "region": {
-        **{"classes": 20, "num": 1, "anchors": [0.5, 0.5], "softmax": 0},
-        **{"thresh": 0.5, "rescore": 0, **_SCALES},
-    },
-    "yolo": {
-        **{"classes": 20, "num": 1, "anchors": [0.5, 0.5], "mask": [0]},
-        **{"ignore_thresh": 0.5, "scale_x_y": 1.0},
-    },
+    "detection": {"classes": 1, "side": 7, "num": 1, "softmax": 0, "sqrt": 0, **_LOSS},
+    "region": {**_ANCHORS, "softmax": 0, "thresh": 0.5, **_LOSS},
+    "yolo": {**_ANCHORS, "mask": [0], "ignore_thresh": 0.5, "scale_x_y": 1.0},
 }
 
 
@@ -83,7 +71,7 @@ class Sections(list[Section]):
 
 
 def head_channels(head: Section) -> int:
-    """How many values the layer before `head` must give: for each cell, or for v1 in all."""
+    """How many values the layer before `head` must give for each cell, or in v1 for all cells."""
     if head["type"] == "detection":
         return head["side"] ** 2 * (5 * head["num"] + head["classes"])
     return (len(head["mask"]) if "mask" in head else head["num"]) * (5 + head["classes"])
@@ -96,7 +84,8 @@ def trace_shapes(sections: Sequence[Section], size: Sequence[int]) -> Iterator[t
         before = outputs[-1] if outputs else (*size, 3)
         try:
             if section["type"] == FEATURES:
-                after = (*(-(-side >> section["level"]) for side in size), section["channels"])
+                stride = 2 ** section["level"]
+                after = (*(math.ceil(side / stride) for side in size), section["channels"])
             else:
                 after = _output_shape(section, before, outputs)
             if min(after) < 1:
@@ -116,11 +105,8 @@ def _output_shape(section: Section, shape: Shape, earlier: list[Shape]) -> Shape
     if kind == "route":
         return _routed_shape(section, [earlier[index] for index in section["layers"]])
     if kind == "detection":
-        _require(
-            math.prod(shape) == head_channels(section),
-            f"needs {head_channels(section)} inputs",
-            shape,
-        )
+        needed = head_channels(section)
+        _require(math.prod(shape) == needed, f"needs {needed} inputs", shape)
         return shape
 
     _require(len(shape) == 3, "needs a feature map", shape)

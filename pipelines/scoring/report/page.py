@@ -64,7 +64,8 @@ def render(evaluation: Evaluation, title: str, run: Path | None) -> str:
 def _classes(
     analysis: Analysis, counts: np.ndarray, names: Sequence[str], figures: dict[str, Any]
 ) -> list[dict[str, Any]]:
-    """Those with objects, the lowest AP first, and then those that were only detected."""
+    """Rows for classes with objects, lowest AP first, then for classes that were only detected."""
+    columns = zip(names, analysis.objects, analysis.class_curves, counts, strict=True)
     rows = [
         {
             "name": name,
@@ -74,16 +75,14 @@ def _classes(
             "best": curve.best(),
             "counts": row,
         }
-        for name, objects, curve, row in zip(
-            names, analysis.objects, analysis.class_curves, counts, strict=True
-        )
+        for name, objects, curve, row in columns
         if objects or row[ERRORS].any()
     ]
     return sorted(rows, key=lambda row: (row["AP"] is None, row["AP"] or 0, -row["objects"]))
 
 
 def _matrix(objects: np.ndarray, counts: np.ndarray, confusions: np.ndarray) -> dict[str, Any]:
-    """True by detected classes. Of many, the most confused stay and the rest are summed last."""
+    """The confusion matrix. Beyond the most confused classes, the rest share its last row."""
     errors = counts[:, ERRORS].sum(axis=1)
     present = (objects > 0) | (errors > 0)
     present[confusions[:, 0]] = True
@@ -108,5 +107,5 @@ def _matrix(objects: np.ndarray, counts: np.ndarray, confusions: np.ndarray) -> 
 
 
 def _short(path: Path, root: Path) -> str:
-    """Pages get passed on, so they do not tell where the dataset lies."""
+    """An image's path within the dataset. Reports get shared, so they leave out the full path."""
     return str(path.relative_to(root)) if path.is_relative_to(root) else path.name

@@ -86,7 +86,8 @@ def _view(picture: Image.Image | None, window: np.ndarray, most: int, boxes: lis
     sides = window[2:] - window[:2]
     shape = np.ceil(sides * min(most / sides.max(), 1)).astype(int)
     part = picture.resize(tuple(shape), box=tuple(window), reducing_gap=2)
-    part.save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    jpeg = io.BytesIO()
+    part.save(jpeg, "JPEG", quality=80)
     return View(window.tolist(), jpeg.getvalue(), boxes)
 
 
