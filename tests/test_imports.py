@@ -37,7 +37,7 @@ def test_the_library_trains_on_jax_without_tensorflow():
 import sys
 sys.modules["tensorflow"] = None
 import kdet, numpy as np
-from tests.support import tiny_backbone
+from tests.helpers.support import tiny_backbone
 model = kdet.build("retinanet", ["a"], "small", tiny_backbone())
 model.compile("sgd")
 x = np.zeros((1, 32, 32, 3), "uint8")

@@ -47,7 +47,8 @@ def amplify_weak_maps(backbone: keras.Model) -> None:
                 weight.assign(weight.numpy() * factor)
         for block in readers:
             for name in (next(iter(block.branch)), *block.shortcut):
-                layers[name].kernel.assign(layers[name].kernel.numpy() / factor)
+                if name in layers:  # Fast R-CNN's backbone ends at "C4"
+                    layers[name].kernel.assign(layers[name].kernel.numpy() / factor)
 
 
 def even_out_kernels(network: keras.Model, rms: float) -> None:

@@ -25,10 +25,7 @@ from kdet.pipelines.images.pillow_files import upright_size
 from kdet.pipelines.images.selective_search import padded, proposals_of
 from kdet.pipelines.images.tiles import Size, Tile, cut, tiles_of
 from kdet.pipelines.inference.opening import Model
-from kdet.pipelines.inference.postprocess import (
-    detections_of,
-    merged,
-)
+from kdet.pipelines.inference.postprocess import detections_of, merged
 from kdet.pipelines.inference.served import ServedModel
 from kdet.pipelines.inference.sources import Picture
 from kdet.storage.reading import FileError, read_bytes

@@ -31,15 +31,12 @@ class Layout(Part):
         """The anchors [n, 4] of each map. `map_sizes` are known only for a neck of fixed size."""
         raise NotImplementedError
 
-    def alternatives(self, boxes: np.ndarray) -> list[Self]:
-        """Layouts with as many anchors that may suit boxes of these sizes, the preferred first."""
-        return []
-
     def fitted(self, boxes: np.ndarray, image_size: Size) -> Self:
-        def recall(layout: Self) -> float:
-            return round(coverage(boxes, layout.sizes(image_size)).recall, 2)
+        """A layout with as many anchors, for boxes of these widths and heights [n, 2]."""
+        return self
 
-        return max([self, *self.alternatives(boxes)], key=recall)
+    def recall(self, boxes: np.ndarray, image_size: Size) -> float:
+        return round(coverage(boxes, self.sizes(image_size)).recall, 2)
 
 
 @keras.saving.register_keras_serializable("kdet")
@@ -51,7 +48,7 @@ class PyramidAnchors(Layout):
     rounds the anchors as torchvision does.
     """
 
-    enough_recall = 0.98
+    enough_recall = 0.5
     size: float = 32.0
     scales: Sequence[float] = (1.0, 2 ** (1 / 3), 2 ** (2 / 3))
     ratios: Sequence[float] = (0.5, 1.0, 2.0)
@@ -69,13 +66,17 @@ class PyramidAnchors(Layout):
     def grids(self, image_size: Size, map_sizes: Sequence[Size]) -> list[np.ndarray]:
         return pyramid_anchors(image_size, self.strides, self.sizes(image_size), self.on_corners)
 
-    def alternatives(self, boxes: np.ndarray) -> list[Self]:
+    def fitted(self, boxes: np.ndarray, image_size: Size) -> Self:
+        """Shrinks them no more than it must, since every object then goes to a coarser map."""
         spreads = (np.linspace(tail, 1 - tail, len(self.ratios)) for tail in (0.03, 0.1, 0.2))
         found = (np.quantile(boxes[:, 1] / boxes[:, 0], shares).round(3) for shares in spreads)
-        ratios = [self.ratios, *(tuple(values.tolist()) for values in found)]
-        # Anchors much smaller than their stride would leave gaps between the cells.
-        choices = itertools.product((self.size, 32.0, 24.0, 16.0, 12.0), ratios)
-        return [self.changed(size=size, ratios=values) for size, values in choices]
+        ratios, best = [self.ratios, *(tuple(values.tolist()) for values in found)], self
+        for size in (self.size, 32.0, 24.0, 16.0, 12.0):  # less would leave gaps between cells
+            choices = [best, *(self.changed(size=size, ratios=values) for values in ratios)]
+            best = max(choices, key=lambda layout: layout.recall(boxes, image_size))
+            if best.recall(boxes, image_size) >= self.enough_recall:
+                break
+        return best
 
 
 @keras.saving.register_keras_serializable("kdet")
@@ -111,10 +112,11 @@ class DefaultBoxes(Layout):
             grids.append(boxes_around(xs, ys, shares.astype("float32")) * pixels)
         return grids
 
-    def alternatives(self, boxes: np.ndarray) -> list[Self]:
-        """Scales that grow by one factor, from a smaller least up to the same greatest."""
+    def fitted(self, boxes: np.ndarray, image_size: Size) -> Self:
+        """Tries scales that grow by one factor, from a smaller least up to the same greatest."""
         grown = np.geomspace((0.06, 0.045, 0.03), self.scales[-1], len(self.scales), axis=1)
-        return [self.changed(scales=tuple(scales)) for scales in grown.round(4).tolist()]
+        choices = [self, *(self.changed(scales=tuple(row)) for row in grown.round(4).tolist())]
+        return max(choices, key=lambda layout: layout.recall(boxes, image_size))
 
     def _shares(self, image_size: Size) -> list[np.ndarray]:
         """Each map's box widths and heights, as shares of the image's."""

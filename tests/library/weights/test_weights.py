@@ -1,7 +1,7 @@
 import json
 import shutil
 
-import huggingface_hub
+import huggingface_hub.constants
 import keras
 import numpy as np
 import pytest

@@ -6,10 +6,12 @@ from PIL import Image
 import kdet
 from kdet import InputError
 from kdet.detectors.multi_scale import sides_around, sides_for_run
+from kdet.networks.backbones.resnet import resnet
 from kdet.pipelines.training.crops import crop_for, side_for_crops
 from kdet.pipelines.training.model_setup import detector_for
 from kdet.pipelines.training.optimizer import make_optimizer
 from kdet.pipelines.training.settings import TrainConfig
+from kdet.weights.scales import amplify_weak_maps
 from tests.helpers.datasets import scenes, write, write_yolo
 from tests.helpers.support import ROOT, require_imagenet, tiny_backbone
 
@@ -97,6 +99,17 @@ def test_checkpoints_get_common_scales_and_keep_their_features(backbone, tmp_pat
         factor = rms(after[level]) / rms(before[level])
         np.testing.assert_allclose(after[level] / factor, before[level], atol=1e-4)
     np.testing.assert_allclose(after["C5"], before["C5"], atol=1e-3)
+
+
+def test_a_backbone_that_ends_at_c4_is_amplified_too():
+    backbone = resnet("resnet18", frozen_norm=True)
+    model = kdet.FasterRCNN(["a"], backbone, width=8, head_width=8)
+    images = np.random.default_rng(0).uniform(0, 255, (1, 32, 32, 3)).astype("float32")
+    before = model.get_backbone()(images)["C4"].numpy()
+    amplify_weak_maps(model.network)
+    after = model.get_backbone()(images)["C4"].numpy()
+    # Three norms with a gamma of 1 write to that map, and their gain becomes 3.
+    np.testing.assert_allclose(after, before * 3**0.5, rtol=1e-3, atol=1e-2)
 
 
 def test_the_papers_schedule():
