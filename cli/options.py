@@ -14,6 +14,11 @@ def image_size(text: str) -> int | tuple[int, int]:
 max_detections = click.option(
     "--max-detections", type=click.IntRange(1), help="In one image or tile. [default: the model's]"
 )
+iou = click.option(
+    "--iou",
+    type=click.FloatRange(0, 1),
+    help="The overlap above which NMS drops the weaker box. [default: the model's]",
+)
 batch_size = click.option(
     "--batch-size",
     type=click.IntRange(1),

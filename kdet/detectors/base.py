@@ -23,7 +23,9 @@ from kdet.ops.replicas import Ratio, global_share, replica_count
 from kdet.ops.types import PADDING, Batch, Tensor, images_of
 
 FORMAT_VERSION = 2  # version 1 named a dense detector's parts by its constructor's short options
-LIMITS = ("score_threshold", "nms_threshold", "max_detections", "max_candidates")
+LIMITS: tuple[str, ...] = ("score_threshold", "report_threshold", "nms_threshold")
+LIMITS += ("max_detections", "max_candidates")
+MOST_DETECTIONS = 100_000
 
 # For each output of a layer: where it is, and what it is. For a class, that is its name, and for
 # anything else it is not a string.
@@ -62,7 +64,8 @@ class Detector(keras.Model):
     )
     loss_names: ClassVar[tuple[str, ...]]
     size_multiple: ClassVar[int] = 32
-    score_threshold = 0.05
+    score_threshold = 0.05  # low, as AP needs it
+    report_threshold: float | None = None  # the default of prediction and exports
     nms_threshold = 0.5
     max_detections = 100
     max_candidates = 3000  # pairs of box and class that enter suppression
@@ -154,6 +157,7 @@ class Detector(keras.Model):
 
     def successor(self, class_names: Sequence[str], **changes: Any) -> Self:
         """A detector with new weights, for training to go on from this one's."""
+        changes.setdefault("report_threshold", None)  # it was measured on this one's scores
         return self.rebuilt(class_names=list(class_names), **changes)
 
     def rebuilt(self, **changes: Any) -> Self:

@@ -27,6 +27,7 @@ class Record:
     image_label: int = -1  # the class of an image that has a label in place of boxes
     digest: str = ""  # of the image file's bytes
     origin: tuple[int, int] | None = None  # the top and left, if this is only a tile of `size`
+    whole: tuple[int, int] | None = None  # the size of the image that such a tile is cut from
 
 
 class Object(NamedTuple):

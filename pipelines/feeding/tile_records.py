@@ -32,8 +32,8 @@ def tile_records(records: Sequence[Record], tile: Size) -> list[Record]:
         (r, (top, left)) for r, o in zip(records, origins, strict=True) for top, left in o.tolist()
     )
     return [
-        replace(record, size=tile, origin=origin, truth=_truth_in(record.truth, origin, tile))
-        for record, origin in itertools.compress(places, keep)
+        replace(r, size=tile, whole=r.size, origin=origin, truth=_truth_in(r.truth, origin, tile))
+        for r, origin in itertools.compress(places, keep)
     ]
 
 

@@ -31,15 +31,19 @@ def open_model(model: Model | StrPath) -> Model:
 
 
 def adjusted(
-    model: StrPath, max_detections: int | None, precision: str | None
+    model: StrPath, max_detections: int | None, precision: str | None, iou: float | None = None
 ) -> Detector | StrPath:
     """`model` as it is, or opened and given those settings."""
-    if max_detections is None and precision is None:
+    if max_detections is None and precision is None and iou is None:
         return model
     if isinstance(opened := open_model(model), ServedModel):
-        raise InputError("an export's cap on detections and its precision are part of its graph")
+        raise InputError(
+            "an export's cap on detections, its NMS and its precision are part of its graph"
+        )
     if max_detections is not None:
         opened.keep_up_to(max_detections)
+    if iou is not None:
+        opened.nms_threshold = iou
     if precision is not None:
         opened.predict_in(resolved(precision))
         log.info("Computing in %s", opened.inference_precision)

@@ -34,6 +34,7 @@ class ServedModel:
     max_proposals: int
     trained_on: str
     tile = None
+    report_threshold = None
 
     def __init__(self, folder: Path) -> None:
         if not (file := folder / DESCRIPTION).exists():
