@@ -51,6 +51,13 @@ class Dataset:
             raise InputError(f"{self.path}: there are no {name} images; it has {present}")
         return _without(self.splits[name], self.splits["val"] if name == "train" else [])
 
+    def with_name_split(self) -> "Dataset":
+        """The dataset divided by base names alone, as the runs of the first release saw it."""
+        if self.divided is None:
+            return self
+        train, val = _divide(self.splits[UNSPLIT])
+        return replace(self, splits=self.splits | {"train": train, "val": val})
+
     def unreadable(self, name: str) -> list[Entry]:
         """The images that were left out of a split, or of the set that it was cut from."""
         source = self.divided if name in ("train", "val", UNSPLIT) else None
