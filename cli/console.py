@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from kdet.errors import InputError
+from kdet.storage.atomic import NO_ROOM
 
 
 class Commands(click.Group):
@@ -26,6 +27,8 @@ class Commands(click.Group):
         except InputError as error:
             raise click.ClickException(str(error)) from error
         except OSError as error:
+            if error.filename is None and error.errno in NO_ROOM:
+                raise click.ClickException(f"cannot write: {error.strerror}") from error
             if error.filename is None:
                 raise
             raise click.ClickException(f"{error.filename}: {error.strerror}") from error

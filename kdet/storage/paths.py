@@ -2,7 +2,10 @@
 
 import itertools
 import os
+import re
 from pathlib import Path
+
+from kdet.storage.reading import FileError, StrPath
 
 
 def is_visible(name: str) -> bool:
@@ -24,6 +27,14 @@ def visible_files(folder: Path, suffixes: set[str], depth: int | None = None) ->
         folders[:] = [name for name in visible if not real.is_relative_to((here / name).resolve())]
         found += [here / name for name in names if name.lower().endswith(ends) and is_visible(name)]
     return sorted(found, key=lambda path: path.parts)
+
+
+def local_output(path: StrPath) -> Path:
+    """`path`, unless it is a URL. As a `Path`, gs://bucket would mean a local folder `gs:`."""
+    if re.match(r"[a-z][a-z0-9]+:/", Path(path).as_posix()):
+        url = re.sub(r":/+", "://", Path(path).as_posix(), count=1)
+        raise FileError(url, "this cannot be written to a URL; give a local path")
+    return Path(path)
 
 
 def unused_path(path: Path) -> Path:

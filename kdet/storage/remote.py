@@ -4,14 +4,18 @@ import hashlib
 import json
 import logging
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from kdet.errors import InputError
 from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
+from kdet.storage.paths import local_output
 from kdet.storage.reading import FileError, StrPath
 
 log = logging.getLogger(__name__)
@@ -60,6 +64,24 @@ class Remote:
         with self._naming():
             self.files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
             self.files.put_file(str(folder / name), self._path(name))
+
+    def add(self, names: Sequence[str], folder: Path) -> None:
+        """Upload new files, all or none. The deepest go first, as those at the top list them."""
+        if taken := sorted(self.listing().keys() & set(names)):
+            raise FileError(f"{self.url}/{taken[0]}", "already exists")
+        paths = {self._path(name): str(folder / name) for name in names}
+        try:
+            with self._naming():
+                for parent in {path.rpartition("/")[0] for path in paths}:
+                    self.files.makedirs(parent, exist_ok=True)
+                for _, group in groupby(sorted(paths, key=_depth, reverse=True), _depth):
+                    level = list(group)
+                    self.files.put([paths[path] for path in level], level)
+        except BaseException:
+            with suppress(FileError):  # the store may be out of reach
+                for name in self.listing().keys() & set(names):
+                    self.remove(name)
+            raise
 
     def version(self, name: str) -> str:
         with self._naming():
@@ -111,6 +133,45 @@ def local_file(url: str) -> Path:
     return _mirrored(remote, {name: remote.version(name)}, url) / name
 
 
+@contextmanager
+def uploading(url: str) -> Iterator[Path]:
+    """A temporary folder, whose files are uploaded to the folder `url` if the block succeeds.
+
+    Each file that is there already has an empty stand-in, so that code for local folders sees
+    which names are taken. Nothing is overwritten. If the upload fails, the local files stay.
+    """
+    remote = Remote(url)
+    taken = remote.listing()
+    folder = Path(tempfile.mkdtemp(prefix="kdet-upload-"))
+    try:
+        for name in taken:
+            with suppress(FileExistsError, NotADirectoryError):  # a store may hold both a and a/b
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).touch()
+        yield folder
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    files = {f.relative_to(folder).as_posix(): f for f in folder.rglob("*") if f.is_file()}
+    try:
+        remote.add(
+            [name for name, f in files.items() if name not in taken or f.stat().st_size], folder
+        )
+    except FileError as error:
+        raise InputError(f"{error}. The files to upload are kept in {folder}") from error
+    shutil.rmtree(folder)
+
+
+@contextmanager
+def writing_to(out: StrPath) -> Iterator[Path]:
+    """The local folder `out`, which need not exist, or `uploading` if it is a URL."""
+    if is_remote(out):
+        with uploading(str(out)) as folder:
+            yield folder
+    else:
+        yield local_output(out)
+
+
 def _mirrored(remote: Remote, versions: dict[str, str], key: str) -> Path:
     from filelock import FileLock
 
@@ -134,6 +195,10 @@ def _mirrored(remote: Remote, versions: dict[str, str], key: str) -> Path:
             remote.download(wanted, copy)
             note(versions)
     return copy
+
+
+def _depth(path: str) -> int:
+    return path.count("/")
 
 
 def _digest(value: Any) -> str:
