@@ -40,6 +40,7 @@ from kdet.cli.options import image_size
 @click.option("--epochs", type=int, help="[default: 30, more for a small dataset or from scratch]")
 @click.option("--batch-size", type=int, help="Images in one update. [default: 8 for each device]")
 @click.option("--accumulate", type=int, metavar="N", help="Take each batch in N passes, to fit.")
+@click.option("--learning-rate", type=float, help="Its peak. [default: the preset's]")
 @click.option("--seed", type=int, help="[default: 0]")
 @click.option("--freeze", type=int, metavar="0-5", help="Backbone stages that are not trained.")
 @click.option(

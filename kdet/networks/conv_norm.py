@@ -20,6 +20,8 @@ class ConvNorm(keras.layers.Layer):
     Weights are ordered kernel, gamma, beta, mean, variance.
     """
 
+    momentum = 0.9  # of the moving statistics
+
     def __init__(
         self,
         filters: int,
@@ -56,8 +58,8 @@ class ConvNorm(keras.layers.Layer):
         if training and self.trainable and not self.frozen_norm:
             outputs = ops.cast(self._convolve(inputs, self.kernel, training), "float32")
             mean, variance = ops.moments(outputs, axes=[0, 1, 2])
-            self.moving_mean.assign(0.9 * self.moving_mean + 0.1 * mean)
-            self.moving_variance.assign(0.9 * self.moving_variance + 0.1 * variance)
+            for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
+                moving.assign(self.momentum * moving + (1 - self.momentum) * value)
             scale, bias = self._affine(mean, variance)
             return ops.cast(outputs * scale + bias, self.compute_dtype)
         scale, bias = self._affine(self.moving_mean, self.moving_variance)

@@ -111,7 +111,7 @@ def write_weights(
     """`changed` has weights, by layer and name, to write in place of the network's."""
     layers = {layer.name: layer for layer in network.layers}
     with path.open("wb") as file:
-        np.array([0, 2, 0, 0, 0], "<i4").tofile(file)  # version 0.2.0, and no images seen
+        file.write(np.array([0, 2, 0, 0, 0], "<i4").data)  # version 0.2.0, and no images seen
         for array in layout(sections, size):
             file_order = np.argsort(array.axes)
             if array.layer in changed:
@@ -120,4 +120,5 @@ def write_weights(
                 values = getattr(layers[array.layer], array.variable).numpy().transpose(file_order)
             else:
                 values = np.ones(array.shape)
-            np.ascontiguousarray(values, "<f4").tofile(file)
+            # NumPy's `tofile` would not say that the disk is full.
+            file.write(np.ascontiguousarray(values, "<f4").data)

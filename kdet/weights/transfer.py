@@ -58,4 +58,9 @@ def with_classes(source: Detector, class_names: Sequence[str], **options: Any) -
         listed(list(kept)),
         listed(new_names),
     )
+    if dropped := [name for name in source.class_names if name not in kept.values()]:
+        log.warning(
+            "The new model will no longer detect these classes, since the data lacks them: %s",
+            listed(dropped),
+        )
     return target

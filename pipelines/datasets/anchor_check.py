@@ -10,6 +10,7 @@ from kdet.errors import InputError
 from kdet.evaluation.types import joined
 from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.datasets.loading import load_dataset
+from kdet.pipelines.datasets.outliers import without_overfull
 from kdet.storage.reading import StrPath
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def box_sizes(
     dataset: Dataset, canvas: tuple[int, int], resize: str, tile: tuple[int, int] | None
 ) -> np.ndarray:
     """Widths and heights of the training objects as the network sees them."""
-    records = dataset.split("train")
+    records = without_overfull(dataset.split("train"))
     truth, images = joined([record.truth for record in records])
     if not truth.ordinary.any():
         raise InputError(f"{dataset.path}: the train images have no boxes")

@@ -11,6 +11,7 @@ from kdet.errors import InputError
 from kdet.pipelines.datasets.dataset import Dataset, image_key
 from kdet.pipelines.datasets.formats.image_labels import image_label_records
 from kdet.pipelines.datasets.loading import load_dataset
+from kdet.pipelines.datasets.outliers import usual_maximum
 from kdet.pipelines.datasets.records import Record
 from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.feeding.proposals import searched
@@ -81,8 +82,8 @@ def note_training(model: Detector, records: Sequence[Record]) -> None:
 
 
 def fitted_canvas(records: Sequence[Record], side: int, multiple: int) -> tuple[int, int]:
-    """The smallest canvas that holds every image with its longer side scaled to `side`."""
+    """The smallest canvas that holds nearly every image with its longer side scaled to `side`."""
     sizes = np.array([record.size for record in records])
-    needed = (sizes * side / sizes.max(axis=1, keepdims=True)).max(axis=0)
+    needed = usual_maximum(sizes * side / sizes.max(axis=1, keepdims=True))
     height, width = (math.ceil(length / multiple) * multiple for length in needed)
     return height, width

@@ -4,8 +4,10 @@ import copy
 import logging
 import math
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from kdet.backend.gpu import set_up_devices
+from kdet.errors import InputError
 from kdet.ops.types import PADDING
 from kdet.pipelines.datasets.records import Record
 from kdet.pipelines.feeding.crowded import pieces, row_limit
@@ -26,6 +29,7 @@ CACHE_BYTES = 2 << 30  # a split whose letterboxed pixels fit in this is decoded
 CORES = os.cpu_count() or 1
 LARGE_PICTURES = min(CORES, 8)  # decoded at once, to be cut into tiles
 PREFETCH = 8  # batches
+RESIZED = "this image has changed size since its labels were read, so its boxes would be wrong"
 
 # The type and the padding of each.
 _COLUMNS = {
@@ -73,6 +77,7 @@ class Feed:
         self.owners = tf.constant([n for n, _ in shown])
         self.image_labels = tf.constant([record.image_label for record in records])
         self.paths = tf.constant([os.fsencode(record.path) for record in records])
+        self.sizes = tf.constant([record.whole or record.size for record in records], tf.int32)
         self.proposals = None if proposals is None else tf.constant(proposals, tf.float32)
         self.tiled = records[0].origin is not None
         self.origins = tf.constant([record.origin or (0, 0) for record in records])
@@ -147,7 +152,11 @@ class Feed:
 
     def _read(self, files: tf.data.Dataset) -> tf.data.Dataset:
         def pixels(row: tf.Tensor) -> tf.Tensor:
-            return decode(tf.io.read_file(self.paths[self.owners[row]]))
+            path, size = self.paths[self.owners[row]], self.sizes[self.owners[row]]
+            image = decode(tf.io.read_file(path))
+            same = tf.reduce_all(tf.equal(tf.shape(image)[:2], size))
+            with tf.control_dependencies([tf.Assert(same, [RESIZED, path])]):
+                return tf.identity(image)
 
         def with_picture(first: tf.Tensor, end: tf.Tensor, picture: tf.Tensor) -> tf.data.Dataset:
             return tf.data.Dataset.range(first, end).map(lambda row: (row, picture))
@@ -181,3 +190,13 @@ class Feed:
         options = tf.data.Options()
         options.autotune.enabled = False
         return batches.prefetch(PREFETCH).with_options(options)
+
+
+@contextmanager
+def naming_resized_images() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        if found := re.search(rf"\[{RESIZED}\] \[(.*)\]", error.message):
+            raise InputError(f"{found[1]}: {RESIZED}; put it back, and use --resume") from error
+        raise

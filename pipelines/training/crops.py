@@ -13,6 +13,7 @@ import numpy as np
 from kdet.evaluation.types import joined, rows_by_label
 from kdet.pipelines.datasets.anchor_check import box_sizes
 from kdet.pipelines.datasets.dataset import Dataset
+from kdet.pipelines.datasets.outliers import without_overfull
 
 MULTIPLE = 32
 TYPICAL_SIDE = 64  # pixels; more gains little
@@ -42,7 +43,7 @@ def _object_sides(dataset: Dataset, canvas: tuple[int, int]) -> list[float]:
     AP weighs every class the same, so the typical side is the geometric mean of their medians.
     """
     sides = box_sizes(dataset, canvas, "letterbox", None).max(axis=1)
-    truth, _ = joined([record.truth for record in dataset.split("train")])
+    truth, _ = joined([record.truth for record in without_overfull(dataset.split("train"))])
     classes = rows_by_label(truth.labels[truth.ordinary])
     medians = [np.median(sides[rows]) for rows in classes.values()]
     return [geometric_mean(medians), float(max(np.quantile(sides, LARGE), *medians))]

@@ -15,6 +15,7 @@ from kdet.factory import build, inherited_size, open_weights
 from kdet.pipelines.datasets.anchor_check import check_anchors
 from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.datasets.formats.image_labels import labelled_images
+from kdet.pipelines.datasets.outliers import without_overfull
 from kdet.pipelines.feeding.batches import fitted_canvas
 from kdet.pipelines.feeding.tile_records import tile_records
 from kdet.pipelines.training.crops import crop_for, side_for_crops
@@ -108,9 +109,12 @@ def _sizes(
 
 
 def _set_cap(model: Detector, cap: int | None, dataset: Dataset) -> None:
-    """By default, leave room for half as many again as the fullest image or tile has."""
+    """By default, leave room for half as many again as the fullest usual image or tile has."""
     if cap is None:
-        records = dataset.split("train") + dataset.split("val")
+        every = dataset.split("train") + dataset.split("val")
+        records = without_overfull(every)
+        if odd := len(every) - len(records):
+            log.info("Images far fuller than the rest, which do not set any size or cap: %d", odd)
         records = tile_records(records, model.tile) if model.tile else records
         if (most := max(len(record.truth.labels) for record in records)) <= model.max_detections:
             return

@@ -34,7 +34,10 @@ class RunFolder:
         self.log = path / _LOG
         self.checkpoints = path / _CHECKPOINTS
         self.start = self.checkpoints / "start.keras"
-        self.data_digest = self.checkpoints / "data.txt"
+        self.config_copy = self.checkpoints / "settings.yaml"
+        self.images = self.checkpoints / "images.json"
+        self.data_digest = self.checkpoints / "data.txt"  # what older runs have in place of that
+        self.divergence = path / "diverged.json"  # where the loss was not finite, and at what rate
         self.best_score = self.checkpoints / "best.txt"  # the AP of best.keras
         self.owner = ""  # a store has no locks, so the latest run to publish there owns the folder
         self.has_published = False
@@ -44,22 +47,27 @@ class RunFolder:
         return self.checkpoints / (f"stage{stage}.npz" if stage else "latest.npz")
 
     def has_progress(self) -> bool:
-        return any(self.checkpoints.glob("*.npz")) or (self.path / "last.keras").exists()
+        files = (self.path / "last.keras", self.divergence, *self.checkpoints.glob("*.npz"))
+        return any(file.exists() for file in files)
 
     def has_finished(self) -> bool:
         return self.metrics.exists() and not self.start.exists()
 
     def is_a_runs(self) -> bool:
         """Whether kdet made this folder. A user's project may have a config.yaml too."""
+        if self.start.exists():
+            return True
         if not self.config.is_file() or "format_version" not in read_yaml(self.config):
             return False
         only_ours = set(_names(self.path)) <= {self.config.name, _CHECKPOINTS, "data"}
-        return only_ours or self.start.exists() or (self.path / "best.keras").exists()
+        return only_ours or (self.path / "best.keras").exists()
 
     def finish(self) -> None:
         self.publish()
         self.start.unlink(missing_ok=True)
         self.clear(f"{_CHECKPOINTS}/*.npz", f"{_CHECKPOINTS}/*.txt")
+        for file in (self.config_copy, self.images, self.divergence):
+            file.unlink(missing_ok=True)
         _remove_if_empty(self.checkpoints)
         self.publish()
 
@@ -97,6 +105,10 @@ class RunFolder:
     def _versions(self) -> dict[str, int]:
         files = (path for path in self.path.rglob("*") if path.is_file())
         return {path.relative_to(self.path).as_posix(): path.stat().st_mtime_ns for path in files}
+
+
+def previous(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f"before-{checkpoint.name}")
 
 
 def choose_location(out: StrPath | None, model: str | None, resume: bool) -> str:
@@ -191,7 +203,9 @@ def _locked(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     finally:
-        file.unlink(missing_ok=True)
+        # Deleting it first keeps the next run from locking a file that is about to vanish.
+        with suppress(PermissionError):  # Windows refuses that, and there `release` deletes it
+            file.unlink(missing_ok=True)
         lock.release()
 
 

@@ -1,6 +1,5 @@
 """What a run starts from: made anew, or read back from its folder."""
 
-import hashlib
 import logging
 import math
 import tempfile
@@ -20,10 +19,17 @@ from kdet.pipelines.feeding.batches import feed_for
 from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.training.cluster import Cluster
 from kdet.pipelines.training.model_setup import detector_for
+from kdet.pipelines.training.recovery import mend_models_and_checkpoints, mend_settings
+from kdet.pipelines.training.run_data import (
+    check_training_images,
+    content_digest,
+    note_images,
+    split_as_noted,
+)
 from kdet.pipelines.training.run_folder import RunFolder, save_as
 from kdet.pipelines.training.settings import TrainConfig
-from kdet.storage.atomic import replacing
 from kdet.storage.reading import StrPath
+from kdet.storage.remote import is_remote
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +49,8 @@ def begin(
     cluster: Cluster,
 ) -> Setup | None:
     """The chief's part. It leaves what `join` needs in the folder. A finished run gives `None`."""
+    if folder.start.exists():
+        mend_settings(folder)
     if not folder.config.exists():
         config = TrainConfig.load(file, arguments).for_devices(cluster.replicas)
         config.save(folder.config)
@@ -51,15 +59,13 @@ def begin(
     saved = TrainConfig.load(folder.config, {})
     config = saved.resumed(file, arguments, str(folder.location))
     if folder.has_finished():
-        if config.data != saved.data:  # its digest is gone, but the model knows its images
-            seen = set(load_model(folder.path).trained_on.split())
-            if not seen.issuperset(map(image_key, _dataset(folder, config, loaded).split("train"))):
-                raise InputError(f"{folder.location}: this run has finished, on another dataset")
+        _check_finished(folder, saved, config, loaded)
         return None
     config = config.for_devices(cluster.replicas)
     if folder.start.exists():
         setup = _saved(folder, config, loaded)
-        config.save(folder.config)
+        mend_models_and_checkpoints(folder, config)
+        save_settings(folder, config, setup.dataset)
         folder.publish()
         return setup
     if folder.has_progress():
@@ -94,37 +100,60 @@ def _new(folder: RunFolder, config: TrainConfig, loaded: Dataset | None) -> Setu
         assert config.epochs is not None
         steps = config.epochs * per_epoch
         model.multi_scale = sides_for_run(model.multi_scale, max(model.image_size), steps)
-    config.save(folder.config)
-    with replacing(folder.data_digest) as place:
-        place.write_text(_digest(dataset, feed))
+    save_settings(folder, config, dataset)
+    note_images(folder, dataset, feed)
     save_as(model, folder.checkpoints, folder.start.name)
     folder.publish()
     return Setup(config, dataset, model, feed)
 
 
+def save_settings(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> None:
+    config = config.model_copy(update={"data_digest": content_digest(dataset)})
+    config.save(folder.config)
+    config.save(folder.config_copy)
+
+
 def _saved(folder: RunFolder, config: TrainConfig, loaded: Dataset | None) -> Setup:
-    dataset, model = _dataset(folder, config, loaded), load_model(folder.start)
+    dataset = split_as_noted(folder, _dataset(folder, config, loaded))
+    model = opened_or_remedy(folder.start, "start a new run with last.keras as --weights")
     feed = feed_for(dataset, "train", model, config.image_labels)
-    if _digest(dataset, feed) != folder.data_digest.read_text():
-        raise InputError(
-            f"{folder.location}: cannot resume, because the images or labels of {dataset.path} "
-            "are not those that the run began with"
-        )
+    check_training_images(folder, dataset, feed)
     return Setup(config, dataset, model, feed)
+
+
+def opened_or_remedy(file: Path, remedy: str) -> Detector:
+    try:
+        return load_model(file)
+    except InputError as error:
+        raise InputError(f"{error}; {remedy}") from error
+
+
+def _check_finished(
+    folder: RunFolder, saved: TrainConfig, config: TrainConfig, loaded: Dataset | None
+) -> None:
+    """A finished run's figures hold only for its own data. That data may be gone by now."""
+    is_given = (config.data, config.val_data) != (saved.data, saved.val_data)
+    if not (
+        is_given or is_remote(config.data) or Path(config.data or folder.path / "data").exists()
+    ):
+        return
+    if saved.data_digest is not None:
+        is_same = content_digest(_dataset(folder, config, loaded)) == saved.data_digest
+    elif is_given:  # an older run has no digest, but its model knows its images
+        records = _dataset(folder, config, loaded).with_name_split().split("train")
+        is_same = set(load_model(folder.path).trained_on.split()).issuperset(
+            map(image_key, records)
+        )
+    else:
+        return
+    if not is_same:
+        raise InputError(
+            f"{folder.location}: this run has finished, on other images or labels. To train on "
+            "these, start a new run, with this one's best.keras as --weights if you like"
+        )
 
 
 def _dataset(folder: RunFolder, config: TrainConfig, loaded: Dataset | None) -> Dataset:
     dataset = load_dataset(loaded or config.data or folder.path / "data", val_data=config.val_data)
     log.info("%s", dataset)
     return dataset
-
-
-def _digest(dataset: Dataset, feed: Feed) -> str:
-    """It stays the same when a dataset is moved."""
-    digest = hashlib.blake2b(repr(dataset.class_names).encode(errors="replace"), digest_size=16)
-    for record in (*feed.records, *dataset.split("val")):
-        truth = record.truth
-        digest.update(f"{image_key(record)} {record.digest} {record.image_label}".encode())
-        for column in (truth.boxes, truth.labels, truth.crowd, truth.difficult):
-            digest.update(column.astype("<f4").tobytes())
-    return digest.hexdigest()

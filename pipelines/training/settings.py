@@ -35,7 +35,7 @@ SIZES = ("image_size", "tile")  # a side is the same as a square
 # What may change when a run is resumed. The data may move, as long as its content stays.
 ADJUSTABLE = (
     *("data", "val_data", "image_labels", "accumulate", "checkpoint_minutes"),
-    *("learning_rate", "clip_norm", "patience", "validate_every", "xla"),
+    *("learning_rate", "clip_norm", "patience", "validate_every", "xla", "data_digest"),
 )
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -92,6 +92,8 @@ class TrainConfig(pydantic.BaseModel):
     color_jitter: bool = True
     mosaic: Fraction | None = None
     multi_scale: bool | list[PositiveInt] | None = None
+
+    data_digest: str | None = None  # no setting: a run notes here which data it had
 
     @classmethod
     def load(cls, file: StrPath | None, arguments: dict[str, Any]) -> "TrainConfig":
@@ -162,6 +164,10 @@ class TrainConfig(pydantic.BaseModel):
         if parts > 1 and keras.backend.backend() != "tensorflow":
             raise InputError("--accumulate and strategies need KERAS_BACKEND=tensorflow")
         return self.model_copy(update={"batch_size": size})
+
+    def pace(self) -> tuple[float | None, float]:
+        """The settings that can save a run whose loss diverged."""
+        return self.learning_rate, self.clip_norm
 
     def recipe(self) -> str:
         default = find_preset(self.model, self.preset).recipes[0]

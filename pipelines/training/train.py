@@ -13,17 +13,19 @@ import tensorflow as tf
 from kdet.backend.gpu import device_name, gpu_names, set_up_devices
 from kdet.backend.nvidia import unusable_card
 from kdet.detectors.base import Detector
+from kdet.evaluation.threshold import steady_threshold
 from kdet.factory import load_model
 from kdet.pipelines.datasets.dataset import Dataset
-from kdet.pipelines.feeding.feed import Feed
+from kdet.pipelines.feeding.feed import Feed, naming_resized_images
 from kdet.pipelines.images.decoding import naming_bad_images
 from kdet.pipelines.inference.predict import stream_predictions
 from kdet.pipelines.scoring.evaluate import measure
-from kdet.pipelines.scoring.report import write_report
+from kdet.pipelines.scoring.report import Evaluation, write_report
 from kdet.pipelines.training.cluster import Cluster
 from kdet.pipelines.training.loop.fitting import Fitting, naming_lack_of_memory
-from kdet.pipelines.training.run_folder import RunFolder, choose_location, claimed, opened
-from kdet.pipelines.training.run_setup import Setup, begin, join
+from kdet.pipelines.training.run_data import with_present_val
+from kdet.pipelines.training.run_folder import RunFolder, choose_location, claimed, opened, save_as
+from kdet.pipelines.training.run_setup import Setup, begin, join, opened_or_remedy, save_settings
 from kdet.pipelines.training.settings import TrainConfig, given_settings, model_name
 from kdet.pipelines.training.stages import RECIPES
 from kdet.storage.atomic import replacing
@@ -102,18 +104,21 @@ def _fit(run: Fitting, model: Detector, training: Feed) -> None:
         elif config.preset == "paper" and config.backbone:
             log.info("No GPU was found. On a CPU, --preset small trains many times faster")
     paths = [record.path for split in ("train", "val") for record in run.dataset.split(split)]
-    with naming_bad_images(paths):
+    with naming_bad_images(paths), naming_resized_images():
         RECIPES[config.recipe()](run, model, training)
 
 
 def _finish(folder: RunFolder, setup: Setup | None) -> Detector:
     """Evaluate the best model, unless the run had finished before, and drop the checkpoints."""
-    best = load_model(folder.path)
+    best = opened_or_remedy(folder.path / "best.keras", "copy last.keras over it, or train anew")
     if setup is None:
         log.info("%s: this run has finished", folder.location)
     else:
-        dataset = setup.dataset
-        evaluation = measure(best, dataset, batch_size=SAMPLES)  # one shape, one compilation
+        dataset = with_present_val(setup.dataset)
+        save_settings(folder, setup.config, dataset)
+        evaluation = measure(best, dataset, "val", batch_size=SAMPLES)  # one shape to compile
+        _store_threshold(folder, best, evaluation)
+        folder.clear("report.html", "samples")  # an earlier attempt may have left them
         write_report(evaluation, folder.path, setup.config.model, run=folder.path)
         samples = [record.path for record in dataset.split("val")[:SAMPLES]]
         for prediction in stream_predictions(best, samples, batch_size=SAMPLES):
@@ -127,3 +132,18 @@ def _finish(folder: RunFolder, setup: Setup | None) -> Detector:
         log.info("Saved best.keras, report.html and pictures in samples/ in %s", folder.location)
     folder.finish()
     return best
+
+
+def _store_threshold(folder: RunFolder, best: Detector, evaluation: Evaluation) -> None:
+    """In both models and in the figures."""
+    analysis = evaluation.analysis()
+    score = steady_threshold(analysis.curve, analysis.objects.sum(), best.score_threshold)
+    if score is None:
+        return
+    evaluation.metrics["score"] = score
+    for name, model in (
+        ("last.keras", load_model(folder.path / "last.keras")),
+        ("best.keras", best),
+    ):
+        model.report_threshold = score
+        save_as(model, folder.path, name)

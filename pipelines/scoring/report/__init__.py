@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from kdet.evaluation.mistakes import Analysis, analyse
+from kdet.evaluation.names import pair_names
 from kdet.evaluation.types import Detections
 from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.datasets.records import Record
+from kdet.storage.atomic import replacing
 from kdet.storage.paths import unused_path
 from kdet.storage.reading import FileError, StrPath
 
@@ -23,6 +28,15 @@ class Evaluation:
     class_names: Sequence[str]  # what the labels of both index
     metric: str
     metrics: dict[str, Any]
+
+    def labelled(self) -> np.ndarray:
+        """For each class, whether the dataset has it, and so can tell a right detection of it."""
+        return np.array(pair_names(self.class_names, self.dataset.class_names)) >= 0
+
+    def analysis(self) -> Analysis:
+        labelled = self.labelled()
+        detections = [found.select(labelled[found.labels]) for found in self.detections]
+        return analyse([record.truth for record in self.records], detections, len(labelled))
 
 
 def check_report_folder(folder: StrPath | None) -> None:
@@ -40,8 +54,7 @@ def write_report(
     from kdet.pipelines.scoring.report.page import render
 
     page = render(evaluation, title, run)
-    Path(folder).mkdir(parents=True, exist_ok=True)
     path = unused_path(Path(folder, "report.html"))
-    with path.open("x", encoding="utf-8", errors="replace") as file:  # a file name may be any bytes
-        file.write(page)
+    with replacing(path) as place:
+        place.write_text(page, encoding="utf-8", errors="replace")  # a file name may be any bytes
     return path

@@ -9,8 +9,7 @@ import jinja2
 import numpy as np
 
 from kdet import __version__
-from kdet.evaluation.mistakes import ERRORS, Analysis, Outcome, analyse
-from kdet.evaluation.names import pair_names
+from kdet.evaluation.mistakes import ERRORS, Analysis, Outcome
 from kdet.pipelines.scoring.report import Evaluation
 from kdet.pipelines.scoring.report.charts import threshold_charts, training_charts
 from kdet.pipelines.scoring.report.pictures import illustrate
@@ -22,10 +21,7 @@ LISTED_CONFUSIONS = 15
 
 def render(evaluation: Evaluation, title: str, run: Path | None) -> str:
     names, records, dataset = evaluation.class_names, evaluation.records, evaluation.dataset
-    # A dataset cannot say whether a class that it does not label was rightly detected.
-    labelled = np.array(pair_names(names, dataset.class_names)) >= 0
-    detections = [found.select(labelled[found.labels]) for found in evaluation.detections]
-    analysis = analyse([record.truth for record in records], detections, len(names))
+    labelled, analysis = evaluation.labelled(), evaluation.analysis()
     findings, counts, confusions = analysis.findings, analysis.counts(), analysis.confusions()
     worst = [
         illustrate(records[n], findings.select(findings.images == n), names)

@@ -39,15 +39,27 @@ class Snapshot:
         self.header = json.dumps({"format_version": FORMAT_VERSION, **asdict(position)})
         self.arrays = {name: value.numpy() for name, value in _variables(model, position).items()}
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, previous: Path | None = None) -> None:
+        """The file that is at `path` moves to `previous`, to fall back on."""
         check_finite(self.arrays.values(), self.step)
+        if previous is not None:
+            previous.unlink(missing_ok=True)  # first, so that there are never three
         with replacing(path) as place:
             np.savez(place, header=self.header, **self.arrays)
+            if previous is not None and path.exists():
+                path.replace(previous)
+
+
+class DivergenceError(InputError):
+    def __init__(self, what: str, step: int) -> None:
+        remedy = "go on with --resume and a lower --learning-rate"
+        super().__init__(f"{what} not finite at step {step}; {remedy}")
+        self.step = step
 
 
 def check_finite(weights: Iterable[np.ndarray], step: int) -> None:
     if not all(np.isfinite(weight).all() for weight in weights):
-        raise divergence("the weights are", step)
+        raise DivergenceError("the weights are", step)
 
 
 def restore_checkpoint(path: Path, model: Detector) -> Position:
@@ -64,10 +76,6 @@ def restore_checkpoint(path: Path, model: Detector) -> Position:
         for name in variables.keys() & arrays:
             variables[name].assign(arrays[name])
     return position
-
-
-def divergence(what: str, step: int) -> InputError:
-    return InputError(f"{what} not finite at step {step}; lower learning_rate")
 
 
 def _variables(model: Detector, position: Position) -> dict[str, keras.Variable]:

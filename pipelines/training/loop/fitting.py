@@ -1,5 +1,6 @@
 """The training loop of a run. Unlike `fit`, it works across machines and from mid-epoch."""
 
+import json
 import logging
 import math
 import time
@@ -16,16 +17,15 @@ from kdet.augment.mosaic import PARTS, Mosaic
 from kdet.detectors.base import Detector
 from kdet.detectors.multi_scale import Size, SizeSwitch
 from kdet.errors import InputError
-from kdet.evaluation.callback import is_due
+from kdet.evaluation.callback import deciding_score, is_due
 from kdet.pipelines.datasets.dataset import Dataset
-from kdet.pipelines.feeding.batches import batches
 from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.training.cluster import Cluster
 from kdet.pipelines.training.loop.background import Background
 from kdet.pipelines.training.loop.checkpoint import (
+    DivergenceError,
     Position,
     Snapshot,
-    divergence,
     restore_checkpoint,
 )
 from kdet.pipelines.training.loop.history import History
@@ -34,10 +34,11 @@ from kdet.pipelines.training.loop.progress import Progress, say
 from kdet.pipelines.training.loop.run_ahead import RunAhead
 from kdet.pipelines.training.loop.split_step import SplitStep
 from kdet.pipelines.training.loop.steps import Step, loss_names, step_for
-from kdet.pipelines.training.loop.validation import Validation, since_best
+from kdet.pipelines.training.loop.validation import Validation, ValidationData, since_best
 from kdet.pipelines.training.optimizer import make_optimizer, make_schedule
-from kdet.pipelines.training.run_folder import RunFolder
+from kdet.pipelines.training.run_folder import RunFolder, previous
 from kdet.pipelines.training.settings import TrainConfig
+from kdet.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
 
@@ -127,15 +128,29 @@ class _Stage:
         self.step = self._step_function()
         self.ahead = RunAhead(self.step, self.step.placed(self._batches(training)))
         with ExitStack() as stack:
+            stack.enter_context(self._noting_divergence())
             stack.enter_context(self.signals)
             if self.run.cluster.is_chief:
-                self.chief = stack.enter_context(closing(self._chief(saved_as)))
+                self.chief = stack.enter_context(closing(self._chief(training, saved_as)))
             stack.enter_context(self.background)
             while not position.finished:
                 self._epoch()
             self.step.sync()
             model.optimizer.finalize_variable_values(model.trainable_weights)
             self._save()
+
+    @contextmanager
+    def _noting_divergence(self) -> Iterator[None]:
+        """For `recovery`, which then goes back far enough."""
+        try:
+            yield
+        except DivergenceError as error:
+            if self.run.cluster.is_chief:
+                note = self.run.config.model_dump(include={"learning_rate", "clip_norm"})
+                note |= {"checkpoint": self.file.name, "step": error.step}
+                with replacing(self.run.folder.divergence) as place:
+                    place.write_text(json.dumps(note))
+            raise
 
     def _announce(self) -> None:
         model, run = self.model, self.run
@@ -172,11 +187,11 @@ class _Stage:
             skip=(self.position.step - epoch * self.steps) * self.rows,
         )
 
-    def _chief(self, saved_as: Detector) -> "_Chief":
+    def _chief(self, training: Feed, saved_as: Detector) -> "_Chief":
         run, validation = self.run, None
         if not self.number:
-            data = batches(run.dataset, "val", self.model, run.rows_at_once)
-            validation = Validation(saved_as, data, run.folder, self.background)
+            data = ValidationData(run.dataset, training, run.rows_at_once, self._seed("norms", 0))
+            validation = Validation(self.model, saved_as, data, run.folder, self.background)
         to_come = sum(map(self._is_validated, range(len(self.position.history), self.epochs)))
         schedule = make_schedule(run.config, self.epochs * self.steps)
         return _Chief(
@@ -232,7 +247,7 @@ class _Stage:
             if not math.isfinite(losses["loss"]):
                 names = [name for name in self.model.loss_names if not math.isfinite(losses[name])]
                 verb = "are" if len(names) > 1 else "is"
-                raise divergence(f"{' and '.join(names) or 'the loss'} {verb}", step)
+                raise DivergenceError(f"{' and '.join(names) or 'the loss'} {verb}", step)
             for name, value in losses.items():
                 position.losses[name] = position.losses.get(name, 0.0) + value
         self.background.check()
@@ -248,7 +263,7 @@ class _Stage:
         if not (self.chief and self.chief.validation and self._is_validated(epoch)):
             return {}
         self.step.sync()
-        figures = self.chief.validation.measure(self.model, lambda: bool(self.signals.received))
+        figures = self.chief.validation.measure(lambda: bool(self.signals.received))
         self.chief.progress.validated(time.perf_counter() - began)
         return figures
 
@@ -260,7 +275,7 @@ class _Stage:
         self.chief.progress.end_epoch(row)
         if self.chief.validation and "val_AP" in row:
             waited = since_best(history)
-            self.chief.validation.save(self.position.step, row["val_AP"], is_best=not waited)
+            self.chief.validation.save(self.position.step, deciding_score(row), is_best=not waited)
         self.background.submit(partial(self.chief.history.write, [*history], self.position.step))
         if out_of_patience := 0 < self.run.config.patience <= waited:
             self.run.say(f"Stopping early: no better AP in {waited} validations")
@@ -282,7 +297,10 @@ class _Stage:
     def _save(self) -> None:
         if self.chief:
             self.background.wait()  # so that there is one snapshot at most
-            self.background.submit(partial(Snapshot(self.model, self.position).save, self.file))
+            # In a store, the older one would have to be uploaded again under its new name.
+            older = None if self.run.folder.remote else previous(self.file)
+            snapshot = Snapshot(self.model, self.position)
+            self.background.submit(partial(snapshot.save, self.file, older))
         self.saved_at = time.monotonic()
 
     def _seed(self, purpose: str, count: int) -> int:

@@ -2,20 +2,36 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 from keras import ops
 
 from kdet.detectors.base import Detector
-from kdet.evaluation.callback import MeanAveragePrecision
+from kdet.evaluation.callback import MeanAveragePrecision, deciding_score
+from kdet.pipelines.datasets.dataset import Dataset
+from kdet.pipelines.feeding.batches import batches
+from kdet.pipelines.feeding.feed import Feed
+from kdet.pipelines.inference.runner import detect
 from kdet.pipelines.training.loop.background import Background
 from kdet.pipelines.training.loop.checkpoint import check_finite
+from kdet.pipelines.training.loop.norms import NormStatistics
 from kdet.pipelines.training.run_folder import RunFolder, save_as
 from kdet.storage.atomic import replacing
 
+NORM_BATCHES = 16  # of training images, from which the averaged weights get their statistics
+
+T = TypeVar("T")
+
 
 class _GaveUpError(Exception): ...
+
+
+class ValidationData(NamedTuple):
+    dataset: Dataset
+    training: Feed
+    batch_size: int
+    seed: int
 
 
 class Validation:
@@ -26,34 +42,61 @@ class Validation:
     """
 
     def __init__(
-        self, saved_as: Detector, batches: Iterable[Any], folder: RunFolder, background: Background
+        self,
+        model: Detector,
+        saved_as: Detector,
+        data: ValidationData,
+        folder: RunFolder,
+        background: Background,
     ) -> None:
-        self.copy = saved_as.rebuilt()
+        self.model, self.copy = model, saved_as.rebuilt()
+        self.copy.jit_compile = model.jit_compile
         with tf.device("CPU"):
             self.on_host = saved_as.rebuilt()
-        self.batches, self.folder, self.background = batches, folder, background
+        self.data, self.folder, self.background = data, folder, background
+        self.batches = batches(data.dataset, "val", model, data.batch_size)
+        self.norms = NormStatistics(model, self.copy)
         self.saving: Future[None] | None = None
 
-    def measure(self, model: Detector, give_up: Callable[[], bool]) -> dict[str, float]:
+    def measure(self, give_up: Callable[[], bool]) -> dict[str, float]:
         """Figures for the history's row, or none if `give_up` turns true."""
-        self.copy.jit_compile = model.jit_compile
-        twins = dict(zip(map(id, model.weights), self.copy.weights, strict=True))
-        for weight in model.weights:
-            twins[id(weight)].assign(weight.value)
+
+        def watched(items: Iterable[T]) -> Iterator[T]:
+            for item in items:
+                if give_up():
+                    raise _GaveUpError
+                yield item
+
+        self._take_average()
+        data, copy = self.data, self.copy
+        try:
+            if self.norms.statistics and self.is_averaged:
+                some = data.training.shuffled(data.batch_size, data.seed).take(NORM_BATCHES)
+                self.norms.measure(watched(some.as_numpy_iterator()))
+            metric = MeanAveragePrecision(watched(self.batches))
+            if not copy.tile:
+                return metric.measure(copy)
+            # The batches hold only the tiles worth training on, and users see whole pictures.
+            records = data.dataset.relabelled(data.dataset.split("val"), copy.class_names)
+            paths = watched(record.path for record in records)
+            found = list(detect(copy, paths, copy.score_threshold, data.batch_size))
+            return metric.figures(copy, [record.truth for record in records], found)
+        except _GaveUpError:
+            return {}
+
+    @property
+    def is_averaged(self) -> bool:
+        optimizer = self.model.optimizer
+        return getattr(optimizer, "inner_optimizer", optimizer).use_ema  # within a loss scale
+
+    def _take_average(self) -> None:
+        model = self.model
+        twins = dict(zip(map(id, model.variables), self.copy.variables, strict=True))
+        for variable in model.variables:
+            twins[id(variable)].assign(variable.value)
         model.optimizer.finalize_variable_values([twins[id(w)] for w in model.trainable_weights])
         for twin in twins.values():  # JAX shares the step's buffers, and predicting frees them
             twin.assign(ops.copy(twin.value))
-
-        def batches() -> Iterator[Any]:
-            for batch in self.batches:
-                if give_up():
-                    raise _GaveUpError
-                yield batch
-
-        try:
-            return MeanAveragePrecision(batches()).measure(self.copy)
-        except _GaveUpError:
-            return {}
 
     def save(self, step: int, score: float, is_best: bool) -> None:
         """The weights that were measured last. `is_best` is by the run's history."""
@@ -62,8 +105,11 @@ class Validation:
         def save() -> None:
             check_finite(weights, step)
             # A run that was killed may have saved a better model after its last checkpoint.
-            kept = float(folder.best_score.read_text()) if folder.best_score.exists() else 0.0
-            names = ["last.keras", "best.keras"] if is_best and score >= kept else ["last.keras"]
+            kept = float(folder.best_score.read_text()) if folder.best_score.exists() else score
+            names = ["last.keras"]
+            is_first = not (folder.path / "best.keras").exists()
+            if is_first or score > kept or (score == kept and is_best):
+                names.append("best.keras")
             with tf.device("CPU"):
                 self.on_host.set_weights(weights)
                 save_as(self.on_host, folder.path, *names)
@@ -78,5 +124,5 @@ class Validation:
 
 def since_best(history: list[dict[str, float]]) -> int:
     """Validations. Until something is detected, later is better and there is no plateau."""
-    scores = [row["val_AP"] for row in history if "val_AP" in row]
+    scores = [deciding_score(row) for row in history if "val_AP" in row]
     return len(scores) - 1 - scores.index(max(scores)) if max(scores) else 0

@@ -123,8 +123,6 @@ def test_another_dataset_model_or_setting_is_refused(settings, folder, tmp_path)
     assert "already exists" in refusal("train", "--resume", "--config", settings, "--out", other)
     assert contents(folder) == before
 
-    (file := folder / "checkpoint/latest.npz").write_bytes(before[file][:-100])
-    assert f"{file}: not valid checkpoint" in refusal("train", "--resume", "--out", folder)
     shutil.rmtree(folder / "checkpoint")
     assert "has no checkpoint" in refusal("train", "--resume", "--out", folder)
     assert (folder / "last.keras").read_bytes() == before[folder / "last.keras"]
