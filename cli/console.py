@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from kdet.errors import InputError
-from kdet.storage.atomic import NO_ROOM
+from kdet.storage.atomic import NO_ROOM, raising_no_room
 
 
 class Commands(click.Group):
@@ -23,7 +23,8 @@ class Commands(click.Group):
         log.addHandler(handler)
         log.propagate = False
         try:
-            return super().invoke(context)
+            with raising_no_room():
+                return super().invoke(context)
         except InputError as error:
             raise click.ClickException(str(error)) from error
         except OSError as error:
@@ -79,7 +80,8 @@ def print_metrics(metrics: dict[str, Any]) -> None:
         return "-" if value is None else f"{value:.3f}"
 
     # The log has already named the images that were left out.
-    overall = {key: show(metrics[key]) for key in metrics if key not in ("per_class", "left_out")}
+    not_figures = ("per_class", "left_out", "score")
+    overall = {key: show(metrics[key]) for key in metrics if key not in not_figures}
     classes = [
         (name, show(figures["AP"]), show(figures["AP50"]))
         for name, figures in metrics["per_class"].items()

@@ -13,7 +13,7 @@ from kdet.cli.datasets import prepare_to_read, val_data_option
     required=True,
     type=click.Choice(["voc", "coco", "yolo", "tfrecord"], case_sensitive=False),
 )
-@click.option("--out", required=True, metavar="DIR", help="A new or empty folder.")
+@click.option("--out", required=True, metavar="DIR", help="A new or empty folder, or its URL.")
 @val_data_option
 def convert(path: str, format: str, out: str, val_data: str | None) -> None:
     """Write a dataset in another format, with copies of its images."""

@@ -5,12 +5,14 @@ import click
 
 from kdet.cli.console import start_tensorflow
 from kdet.cli.options import image_size
+from kdet.storage.atomic import replacing
+from kdet.storage.paths import local_output
 
 
 def _new_keras_file(_context: Any, _option: Any, out: Path) -> Path:
     if out.suffix != ".keras" or out.exists():
         raise click.ClickException(f"{out}: --out must be a .keras file that does not exist yet")
-    return out
+    return local_output(out)
 
 
 _out = click.option(
@@ -72,7 +74,7 @@ def torchvision(out: Path, **options: Any) -> None:
 
 
 def _save(model: Any, out: Path) -> None:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    model.save(out)
+    with replacing(out) as place:
+        model.save(place)
     size = "{}x{} px".format(*model.image_size)
     click.echo(f"{out}: {model.name}, {len(model.class_names)} classes, {size}, {model.resize}")

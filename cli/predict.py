@@ -1,18 +1,28 @@
 import json
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from kdet.cli import options
 from kdet.cli.console import start_tensorflow
 
+if TYPE_CHECKING:
+    from kdet.pipelines.inference.predict import Prediction
+
 
 @click.command()
 @click.argument("model")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@click.option("--score", type=click.FloatRange(0, 1), default=0.3, help="Lowest to report.")
+@click.option(
+    "--score",
+    type=click.FloatRange(0, 1),
+    help="Lowest to report. [default: the model's best, or else 0.3]",
+)
+@options.iou
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each image.")
 @click.option(
     "--format",
@@ -27,26 +37,26 @@ from kdet.cli.console import start_tensorflow
 @options.batch_size
 @click.option(
     "--out",
-    type=Path,
     metavar="DIR",
-    help="For pictures and results. [default: runs/predict; nothing with --json alone]",
+    help="The folder or URL to write to. [default: runs/predict; nothing with --json alone]",
 )
 def predict(
     model: str,
     paths: list[str],
-    score: float,
+    score: float | None,
+    iou: float | None,
     as_json: bool,
     formats: list[str],
     no_pictures: bool,
     max_detections: int | None,
     precision: str | None,
     batch_size: int | None,
-    out: Path | None,
+    out: str | None,
 ) -> None:
     """Find objects with MODEL in images, videos, folders or patterns such as 'photos/**/*.jpg'."""
     start_tensorflow()
     from kdet.pipelines.inference.opening import adjusted, open_model
-    from kdet.pipelines.inference.outputs import FORMATS, output_folder, saving_pictures
+    from kdet.pipelines.inference.outputs import saving
     from kdet.pipelines.inference.predict import predictions_of
     from kdet.pipelines.inference.sources import expand
     from kdet.storage.paths import unused_path
@@ -54,16 +64,21 @@ def predict(
     pictures = expand(paths)
     if len(pictures) > 1:  # the shell may have expanded a pattern
         pictures = [picture._replace(optional=True) for picture in pictures]
-    detector = open_model(adjusted(model, max_detections, precision))
+    detector = open_model(adjusted(model, max_detections, precision, iou))
     predictions = predictions_of(detector, pictures, score, batch_size)
     # Make the first prediction before any folder, so that a failure leaves no files behind.
     predictions = chain([next(predictions)], predictions)
-    if out is not None or formats or not as_json:
-        out = output_folder(out or unused_path(Path("runs", "predict")))
-        if not no_pictures:
-            predictions = saving_pictures(predictions, out)
-        for name in dict.fromkeys(formats or ["jsonl"]):
-            predictions = FORMATS[name](predictions, out, detector.class_names)
+    if out is None and not formats and as_json:
+        _print(predictions, as_json)
+        return
+    folder = out or unused_path(Path("runs", "predict"))
+    inputs = [picture.source for picture in pictures if isinstance(picture.source, Path)]
+    names = detector.class_names
+    with saving(predictions, folder, formats or ["jsonl"], names, inputs, not no_pictures) as saved:
+        _print(saved, as_json)
+
+
+def _print(predictions: Iterable["Prediction"], as_json: bool) -> None:
     for prediction in predictions:
         if as_json:
             click.echo(json.dumps(prediction.to_json()))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kdet.errors import InputError
 from kdet.storage.paths import local_output
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -28,10 +29,27 @@ def replacing(path: Path) -> Iterator[Path]:
 def scratch_folder(parent: Path, goal: Path) -> Iterator[Path]:
     """A hidden folder in `parent` for work on `goal`, which a full disk's error then names."""
     try:
-        with tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as scratch:
+        with (
+            tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as scratch,
+            raising_no_room(),
+        ):
             yield Path(scratch)
     except OSError as error:
         is_hidden = error.errno in NO_ROOM and ".partial-" in f"{error.filename}{error.filename2}"
         if error.errno and (error.filename is None or is_hidden):
             raise OSError(error.errno, os.strerror(error.errno), str(goal)) from error
+        raise
+
+
+@contextmanager
+def raising_no_room() -> Iterator[None]:
+    """Turn a library's own error about a full disk, which has only its text, into an OSError."""
+    try:
+        yield
+    except (InputError, OSError):
+        raise
+    except Exception as error:
+        for number in NO_ROOM:
+            if os.strerror(number) in str(error):
+                raise OSError(number, os.strerror(number)) from error
         raise

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,35 +11,47 @@ from kdet.pipelines.datasets.formats.layout import loose
 from kdet.pipelines.datasets.formats.writers import WRITERS
 from kdet.pipelines.datasets.loading import load_dataset
 from kdet.pipelines.datasets.records import Record
+from kdet.storage.atomic import scratch_folder
 from kdet.storage.reading import StrPath
+from kdet.storage.remote import is_remote, writing_to
 
 log = logging.getLogger(__name__)
 
 
 def convert_dataset(
     data: Dataset | StrPath, out: StrPath, format: str, val_data: StrPath | None = None
-) -> Path:
-    """Write the checked boxes as "voc", "coco", "yolo" or "tfrecord" into a new folder."""
-    out = Path(out)
+) -> Path | str:
+    """Write the checked boxes as "voc", "coco", "yolo" or "tfrecord" into a new folder.
+
+    The result is that folder's path, or its URL if `out` is one.
+    """
     if format not in WRITERS:
         raise InputError(f"unknown format {format!r}; use {', '.join(WRITERS)}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out}: already exists; choose another --out, or delete it")
-    dataset = load_dataset(data, val_data=val_data)
-    if out.resolve().is_relative_to(dataset.path.resolve()):
-        raise InputError(f"{out}: lies in the dataset, which would then hold its labels twice")
-    log.info("%s", dataset)
+    with writing_to(out) as folder:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{out}: already exists; choose another --out, or delete it")
+        dataset = load_dataset(data, val_data=val_data)
+        if is_remote(out):
+            is_inside = str(out).startswith(f"{str(data).rstrip('/')}/")
+        else:
+            is_inside = folder.resolve().is_relative_to(dataset.path.resolve())
+        if is_inside:
+            raise InputError(f"{out}: lies in the dataset, which would then hold its labels twice")
+        log.info("%s", dataset)
+        _write(dataset, folder, format)
+    return str(out) if is_remote(out) else folder
 
+
+def _write(dataset: Dataset, folder: Path, format: str) -> None:
     taken: set[str] = set()
     splits = {}
     for name, records in dataset.stated.items():
         splits[name] = {_free_stem(r.path.stem, taken): r for r in _fitted(records, format, name)}
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
-        WRITERS[format](Path(scratch), dataset.class_names, splits)
-        for written in list(Path(scratch).iterdir()):
-            written.rename(out / written.name)
-    return out
+    folder.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(folder, folder) as scratch:
+        WRITERS[format](scratch, dataset.class_names, splits)
+        for written in list(scratch.iterdir()):
+            written.rename(folder / written.name)
 
 
 def _free_stem(stem: str, taken: set[str]) -> str:

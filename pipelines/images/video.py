@@ -4,8 +4,9 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from kdet.storage.reading import FileError
 log = logging.getLogger(__name__)
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"}
+USUAL_RATE = 25  # for a video that states none
+MOST_TICKS = 65_535  # in a second of MPEG-4, where a frame lasts a whole number of them
 
 
 def read_frames(path: Path, start: int = 0) -> Iterator[np.ndarray]:
@@ -41,15 +44,59 @@ def video_writer(
     import cv2
 
     with _opened(like) as video:
-        rate = video.get(cv2.CAP_PROP_FPS)
-    codec = cv2.VideoWriter.fourcc(*"mp4v")
+        rate = writable_rate(video.get(cv2.CAP_PROP_FPS))
+    codec, count = cv2.VideoWriter.fourcc(*"mp4v"), 0
     writer = cv2.VideoWriter(_name(path), cv2.CAP_FFMPEG, codec, rate, size[::-1])
+
+    def write(frame: np.ndarray) -> None:
+        nonlocal count
+        count += 1
+        writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+
     try:
         if not writer.isOpened():
-            raise FileError(path, "cannot write this video; add --no-pictures")
-        yield lambda frame: writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+            _give_up(path, f"MPEG-4 cannot hold frames of {size[1]}x{size[0]} pixels")
+        yield write
     finally:
         writer.release()
+    with _opened(path) as video:
+        is_whole = video.get(cv2.CAP_PROP_FRAME_COUNT) == count and _ends_whole(path)
+    if not is_whole:
+        _give_up(path, "the video could not be written whole")
+
+
+def writable_rate(rate: float) -> float:
+    """The nearest rate that MPEG-4 takes. OpenCV passes it on in thousandths."""
+    wanted = min(max(rate, 0.01), MOST_TICKS) if rate > 0 else USUAL_RATE
+    near = (Fraction(round(wanted * 1000) + step, 1000) for step in range(-500, 501))
+    taken = (option for option in near if 0 < option.numerator <= MOST_TICKS)
+    return float(min(taken, key=lambda option: abs(option - wanted)))
+
+
+def _ends_whole(path: Path) -> bool:
+    """An MP4 file is a row of boxes, each of which starts with its length."""
+    size, end = path.stat().st_size, 0
+    with path.open("rb") as file:
+        while end < size:
+            file.seek(end)
+            header = file.read(16)
+            length = int.from_bytes(header[:4])
+            if length == 1:  # it takes 64 bits
+                length = int.from_bytes(header[8:])
+            if length < 8:
+                return False
+            end += length
+    return end == size
+
+
+def _give_up(path: Path, cause: str) -> NoReturn:
+    """OpenCV keeps quiet about a full disk, so a write of our own has to raise that error."""
+    try:
+        with path.open("ab") as file:
+            file.write(bytes(1 << 16))
+    finally:
+        path.unlink(missing_ok=True)
+    raise FileError(path, cause)
 
 
 @contextmanager

@@ -13,18 +13,19 @@ from PIL import Image
 from kdet.errors import InputError
 from kdet.evaluation.types import Detections
 from kdet.pipelines.images.decoding import pixels_of
-from kdet.pipelines.images.drawing import draw_detections
+from kdet.pipelines.images.drawing import draw_detections, save_picture
 from kdet.pipelines.images.selective_search import padded, search
 from kdet.pipelines.images.video import read_frames
 from kdet.pipelines.inference.opening import Model, open_model
+from kdet.pipelines.inference.pacing import one_by_one, paced
 from kdet.pipelines.inference.runner import find
+from kdet.pipelines.inference.served import ServedModel
 from kdet.pipelines.inference.sources import Picture, Source, expand, frames_of
-from kdet.storage.paths import unused_path
 from kdet.storage.reading import StrPath
 
 log = logging.getLogger(__name__)
 
-DEFAULT_SCORE = 0.3
+DEFAULT_SCORE = 0.3  # for a model without a `report_threshold`
 
 
 @dataclass(frozen=True)
@@ -68,52 +69,68 @@ class Prediction:
 
     def save_picture(self, folder: Path) -> Path:
         """Draw into `folder` under the image's own name, numbered if that is taken."""
-        path = new_file(folder, f"{self.stem}.jpg")
-        self.draw().save(path, quality=92)
-        return path
-
-
-def new_file(folder: Path, name: str) -> Path:
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    return unused_path(folder / name)
+        return save_picture(self.draw(), folder, self.stem)
 
 
 def predict(
     model: Model | StrPath,
     images: Source | Iterable[Source],
-    score: float = DEFAULT_SCORE,
+    score: float | None = None,
     batch_size: int | None = None,
+    iou: float | None = None,
 ) -> list[Prediction]:
     """Detect objects above `score` in images, videos, folders, patterns or uint8 RGB arrays.
 
     An unreadable file in a folder or pattern is logged and passed over. A named one is an error.
-    `batch_size` is by default 8, and up to 32 on a large GPU.
+    `score` is by default the model's `report_threshold`, or 0.3 if it has none. `batch_size` is
+    by default 8, and up to 32 on a large GPU. `iou` stands in for the model's `nms_threshold`.
     """
-    return list(stream_predictions(model, images, score, batch_size))
+    pictures: Iterable[Picture]
+    if isinstance(images, Iterator):
+        pictures = chain.from_iterable(map(expand, images))
+    else:
+        pictures = expand(images)
+    return list(predictions_of(open_model(model), pictures, score, batch_size, iou))
 
 
 def stream_predictions(
     model: Model | StrPath,
     images: Source | Iterable[Source],
-    score: float = DEFAULT_SCORE,
+    score: float | None = None,
     batch_size: int | None = None,
+    iou: float | None = None,
 ) -> Iterator[Prediction]:
-    """`predict`, one at a time. An iterator, such as a camera's frames, is read as it goes."""
+    """`predict`, one at a time. An iterator, such as a camera's frames, is read as it goes.
+
+    No result waits for a slow iterator's next item. For that, the iterator runs in another
+    thread, unless `batch_size` is 1.
+    """
+    pictures: Iterable[Picture | None]
     if isinstance(images, Iterator):
-        return predictions_of(
-            open_model(model), chain.from_iterable(map(expand, images)), score, batch_size
-        )
-    pictures = expand(images)
-    return predictions_of(open_model(model), pictures, score, batch_size)
+        items = map(expand, images)
+        groups = one_by_one(items) if batch_size == 1 else paced(items)
+        pictures = chain.from_iterable([None] if group is None else group for group in groups)
+    else:
+        pictures = expand(images)
+    return predictions_of(open_model(model), pictures, score, batch_size, iou)
 
 
 def predictions_of(
-    model: Model, pictures: Iterable[Picture], score: float, batch_size: int | None = None
+    model: Model,
+    pictures: Iterable[Picture | None],
+    score: float | None = None,
+    batch_size: int | None = None,
+    iou: float | None = None,
 ) -> Iterator[Prediction]:
+    """A None among `pictures` is a pause in a live source."""
+    _check_limits(model, score, iou)
+    if score is None:
+        score = DEFAULT_SCORE if model.report_threshold is None else model.report_threshold
     pictures, cap, read, has_warned = iter(pictures), model.max_detections, False, False
-    if (first := next(pictures, None)) is None:
+    if (first := next(filter(None, pictures), None)) is None:
         return
-    for picture, size, found in find(model, frames_of(chain([first], pictures)), score, batch_size):
+    frames = frames_of(chain([first], pictures))
+    for picture, size, found in find(model, frames, score, batch_size, iou):
         read = True
         if len(found.labels) == cap and not (has_warned or model.tile):
             has_warned = True
@@ -124,6 +141,21 @@ def predictions_of(
         )
     if not read:
         raise InputError("none of the files could be read")
+
+
+def _check_limits(model: Model, score: float | None, iou: float | None) -> None:
+    if iou is not None and not 0 <= iou <= 1:
+        raise InputError(f"iou must be from 0 to 1, not {iou}")
+    if not isinstance(model, ServedModel):
+        return
+    if iou is not None:
+        raise InputError("an export's NMS is part of its graph; export again with --iou")
+    if score is not None and score < model.score_threshold:
+        log.warning(
+            "This export gives no boxes below a score of %.3g; export again with --score %g",
+            model.score_threshold,
+            score,
+        )
 
 
 def propose(model: Model | StrPath, images: Source | Iterable[Source]) -> np.ndarray:

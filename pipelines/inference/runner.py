@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -68,46 +67,86 @@ def default_batch_size() -> int:
 
 
 def find(
-    model: Model, pictures: Iterable[Picture], score: float, batch_size: int | None = None
+    model: Model,
+    pictures: Iterable[Picture | None],
+    score: float,
+    batch_size: int | None = None,
+    iou: float | None = None,
 ) -> Iterator[Found]:
-    """Results in order, for every picture that can be read."""
+    """Results in order, for every picture that can be read.
+
+    A None is a pause in the source: all results so far are given before any more is read.
+    """
     if isinstance(model, ServedModel):
-        yield from _read_ahead(partial(_served, model, score), pictures, 2)
+        yield from filter(None, _read_ahead(partial(_served, model, score), pictures, 2))
         return
     if batch_size is None:
         batch_size = default_batch_size()
     elif batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}")
+    if iou is None:
+        iou = model.nms_threshold
     ahead = 2 if model.tile else 2 * batch_size  # pictures to tile are large, and make many rows
-    pieces = _read_ahead(partial(_pieces, model), pictures, ahead)
-    rows, parts = 2 if processor.is_slow_on_one_image() else 1, []
-    while batch := list(islice(pieces, batch_size)):
-        rows = max(rows, len(batch))
-        for piece, detections in zip(batch, _run(model, batch, rows, score), strict=False):
+    parts = []
+    for batch, rows in _batches(_read_ahead(partial(_pieces, model), pictures, ahead), batch_size):
+        for piece, detections in zip(batch, _run(model, batch, rows, score, iou), strict=False):
             if piece.tile is not None:
                 parts.append((piece.tile, detections))
                 if not piece.is_last:
                     continue
-                detections = merged(parts, piece.size, model.nms_threshold)
+                detections = merged(parts, piece.size, iou)
                 parts = []
             yield Found(piece.picture, piece.size, detections)
 
 
+def _batches(pieces: Iterable[_Piece | None], size: int) -> Iterator[tuple[list[_Piece], int]]:
+    """Batches, each with the rows to fill it up to. Each new number of rows is a compilation.
+
+    What waits at a pause runs singly, since a filled batch would fall behind a live source.
+    """
+    least = 2 if processor.is_slow_on_one_image() else 1
+    batch: list[_Piece] = []
+    rows, has_run_singly = least, False
+    for piece in pieces:
+        if piece is None:
+            has_run_singly |= bool(batch)
+            yield from (([waiting], least) for waiting in batch)
+            batch = []
+            continue
+        batch.append(piece)
+        if len(batch) == size:
+            rows = max(least, size)
+            yield batch, rows
+            batch = []
+    if has_run_singly:
+        yield from (([waiting], least) for waiting in batch)
+    elif batch:
+        yield batch, max(rows, len(batch))
+
+
 def _read_ahead(
-    read: Callable[[Picture], Iterable[T]], pictures: Iterable[Picture], ahead: int
-) -> Iterator[T]:
+    read: Callable[[Picture], Iterable[T]], pictures: Iterable[Picture | None], ahead: int
+) -> Iterator[T | None]:
+    """What `read` gives for each picture, and the pauses. It does not read past a pause."""
     waiting: deque[tuple[Picture, Future[Iterable[T]]]] = deque()
-    pictures = iter(pictures)
-    with ThreadPoolExecutor(READERS) as pool:
-        while True:
-            waiting += ((p, pool.submit(read, p)) for p in islice(pictures, ahead - len(waiting)))
-            if not waiting:
-                return
+
+    def all_but(count: int) -> Iterator[T]:
+        while len(waiting) > count:
             picture, future = waiting.popleft()
             try:
                 yield from future.result()
             except InputError as error:
                 picture.fail(error)
+
+    with ThreadPoolExecutor(READERS) as pool:
+        for picture in pictures:
+            if picture is None:
+                yield from all_but(0)
+                yield None
+            else:
+                waiting.append((picture, pool.submit(read, picture)))
+                yield from all_but(ahead - 1)
+        yield from all_but(0)
 
 
 def _served(model: ServedModel, score: float, picture: Picture) -> list[Found]:
@@ -143,7 +182,9 @@ def _pieces(model: Detector, picture: Picture) -> Iterable[_Piece]:
     )
 
 
-def _run(model: Detector, batch: list[_Piece], rows: int, score: float) -> list[Detections]:
+def _run(
+    model: Detector, batch: list[_Piece], rows: int, score: float, iou: float
+) -> list[Detections]:
     """A short last batch is filled up to `rows` with repeats: each new shape is a compilation."""
     batch = (batch * rows)[:rows]
     images = keras.tree.map_structure(lambda *row: np.stack(row), *(piece.image for piece in batch))
@@ -151,5 +192,5 @@ def _run(model: Detector, batch: list[_Piece], rows: int, score: float) -> list[
     with tf.device("CPU"):
         inputs = images.inputs(padded(proposals, model.max_proposals) if proposals else None)
     shortlist = compiling.run(model.shortlist, keras.tree.map_structure(np.asarray, inputs))
-    limits = (score, model.nms_threshold, model.max_detections)
+    limits = (score, iou, model.max_detections)
     return detections_of(shortlist, images.extent, images.size, *limits)

@@ -73,8 +73,12 @@ def _with_stems(pictures: list[Picture]) -> list[Picture]:
     return [p._replace(stem=stems[p.source]) if isinstance(p.source, Path) else p for p in pictures]
 
 
-def frames_of(pictures: Iterable[Picture]) -> Iterator[Picture]:
+def frames_of(pictures: Iterable[Picture | None]) -> Iterator[Picture | None]:
+    """Each video becomes its frames. A None, which marks a pause, passes through."""
     for picture in pictures:
+        if picture is None:
+            yield None
+            continue
         if not (isinstance(path := picture.source, Path) and path.suffix.lower() in video.SUFFIXES):
             yield picture
             continue

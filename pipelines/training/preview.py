@@ -15,10 +15,9 @@ from kdet.pipelines.datasets.anchor_check import check_anchors
 from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.feeding.tile_records import tile_records
-from kdet.pipelines.images.drawing import draw_boxes
+from kdet.pipelines.images.drawing import draw_boxes, save_picture
 from kdet.pipelines.training.model_setup import detector_for
 from kdet.pipelines.training.settings import TrainConfig
-from kdet.storage.paths import unused_path
 from kdet.storage.reading import StrPath
 
 DEFAULT_MODEL = {"model": "retinanet", "preset": "small"}
@@ -45,7 +44,6 @@ def anchor_coverage(model: Detector, dataset: Dataset) -> dict[str, Any] | None:
 
 def draw_samples(model: Detector, dataset: Dataset, folder: Path, count: int = 16) -> list[Path]:
     """Save training images after the model's augmentation. Nothing is overwritten."""
-    folder.mkdir(parents=True, exist_ok=True)
     records = dataset.relabelled(dataset.split("train"), model.class_names)
     chosen = random.Random(0).sample(records, min(len(records), max(count, BATCH_SIZE)))
     chosen = tile_records(chosen, model.tile) if model.tile else chosen
@@ -63,6 +61,6 @@ def draw_samples(model: Detector, dataset: Dataset, folder: Path, count: int = 1
             names = {n: model.class_names[labels[n]] for n in rows}
             texts = [f"{name} (ignored)" if ignore[n] else name for n, name in names.items()]
             picture = Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
-            paths.append(unused_path(folder / f"sample-{len(paths) + 1:02}.jpg"))
-            draw_boxes(picture, boxes[rows], labels[rows], texts).save(paths[-1], quality=92)
+            draw_boxes(picture, boxes[rows], labels[rows], texts)
+            paths.append(save_picture(picture, folder, f"sample-{len(paths) + 1:02}"))
     return paths

@@ -14,6 +14,7 @@ from kdet.cli.console import Commands
 from kdet.storage.atomic import replacing
 from kdet.storage.paths import unused_path
 from kdet.storage.remote import uploading
+from tests.helpers.commands import refusal
 from tests.helpers.disks import files_limited_to
 
 pytestmark = pytest.mark.one_backend
@@ -72,6 +73,7 @@ def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(kdet.InputError, match="memory://b/c: "), replacing(Path("memory://b/c")):
         pass
+    assert "to a URL" in refusal("import", "darknet", "a", "b", "--out", "memory://b/c.keras")
     assert not list(tmp_path.iterdir())
 
 
@@ -84,10 +86,12 @@ def test_a_full_disk_names_the_file_and_leaves_the_old_one(tmp_path):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG])
-def test_a_full_disk_is_one_message_in_any_command(number):
+@pytest.mark.parametrize("has_number", [True, False])  # TensorFlow's errors have only the text
+def test_a_full_disk_is_one_message_in_any_command(number, has_number):
     @click.command()
     def write():
-        raise OSError(number, os.strerror(number))
+        text = os.strerror(number)
+        raise OSError(number, text) if has_number else RuntimeError(f"a; {text} [Op:Save]")
 
     result = CliRunner().invoke(Commands(commands=[write]), ["write"], catch_exceptions=False)
     assert result.stderr == f"Error: cannot write: {os.strerror(number)}\n"

@@ -1,6 +1,7 @@
 import io
 import json
 
+import fsspec
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -21,6 +22,7 @@ from tests.helpers.datasets import (
     write_coco,
     write_yolo,
 )
+from tests.helpers.disks import files_limited_to
 
 FORMATS = ["voc", "coco", "yolo", "tfrecord"]
 
@@ -108,3 +110,25 @@ def test_nothing_is_overwritten(tmp_path):
     assert "lies in the dataset" in refusal("convert", root, "--to", "voc", "--out", root / "voc")
     assert not (root / "voc").exists()
     assert kdet.load_dataset(root).class_names == CLASS_NAMES
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_dataset_is_written_to_a_store_once(format, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    root, url = write_yolo(tmp_path / "a", scenes()), f"memory://{tmp_path}/b"
+    assert run("convert", root, "--to", format, "--out", url) == f"{url}\n"
+    assert_holds(kdet.load_dataset(url), scenes())
+    before = dict(fsspec.get_mapper(url))
+    assert "already exists" in refusal("convert", root, "--to", "voc", "--out", url)
+    assert "lies in the dataset" in refusal("convert", url, "--to", "voc", "--out", f"{url}/c")
+    assert dict(fsspec.get_mapper(url)) == before
+    assert list(tmp_path.iterdir()) == [root]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_full_disk_gives_one_message_and_no_dataset(format, tmp_path):
+    kdet.load_dataset(root := write_yolo(tmp_path / "a", scenes()))
+    with files_limited_to(500):
+        message = refusal("convert", root, "--to", format, "--out", tmp_path / "b")
+    assert message == f"Error: {tmp_path / 'b'}: File too large"
+    assert not list((tmp_path / "b").iterdir())

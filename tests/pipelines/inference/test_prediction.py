@@ -175,7 +175,8 @@ def test_outputs_keep_namesakes_apart_and_are_not_read_again(blocks, tmp_path, m
     results = json.loads((tmp_path / "runs/predict/results.json").read_text())
     assert [item["image_id"] for item in results] == ["a/1", "b/1", "b/1"]
     assert all(
-        (tmp_path / "runs/predict" / name).exists() for name in ("b/1.jpg", "labels/b/1.txt")
+        (tmp_path / "runs/predict" / name).exists()
+        for name in ("drawn/b/1.jpg", "images/b/1.png", "labels/b/1.txt")
     )
 
 
@@ -184,7 +185,7 @@ def test_perfect_boxes_score_1_with_over_100_in_an_image():
     labels, flags = np.zeros(250, int), np.zeros(250, bool)
     truth = Truth(boxes, labels, flags, flags, box_areas(boxes))
     figures = coco_metrics([truth], [Detections(boxes, np.linspace(1, 0.5, 250), labels)], ["a"])
-    assert (figures["AP"], figures["AR100"]) == pytest.approx((1, 0.4))
+    assert (figures["AP_all"], figures["AR100"]) == pytest.approx((1, 0.4))
 
 
 def test_pictures_are_read_only_a_little_ahead():

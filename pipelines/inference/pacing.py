@@ -1,0 +1,57 @@
+"""Reading an iterator that may be live, such as a camera, without holding back what has come."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextvars import copy_context
+from queue import SimpleQueue
+from threading import Thread
+from typing import TypeVar
+
+SLOW_SECONDS = 0.01  # an item that took longer to come was waited for, and so will the next be
+PATIENCE_SECONDS = 0.05  # for the item after a quick one
+
+T = TypeVar("T")
+
+
+def paced(items: Iterator[T]) -> Iterator[T | None]:
+    """The items, with a None wherever the next one is not at hand.
+
+    Only asking tells whether an iterator blocks, so a thread asks, for one item at a time.
+    """
+    requests: SimpleQueue[Future[tuple[T, float]] | None] = SimpleQueue()
+    # An executor's thread would keep the program from ending while the iterator blocks.
+    Thread(target=copy_context().run, args=(_answer, items, requests), daemon=True).start()
+    try:
+        is_paused = True
+        while True:
+            answer: Future[tuple[T, float]] = Future()
+            requests.put(answer)
+            if not is_paused and not wait([answer], PATIENCE_SECONDS).done:
+                yield None
+            if isinstance(error := answer.exception(), StopIteration):
+                return
+            if error is not None:
+                yield None  # the earlier items still get their results
+            item, seconds = answer.result()
+            yield item
+            if is_paused := seconds > SLOW_SECONDS:
+                yield None
+    finally:
+        requests.put(None)
+
+
+def one_by_one(items: Iterator[T]) -> Iterator[T | None]:
+    """The items, with a None after each."""
+    for item in items:
+        yield item
+        yield None
+
+
+def _answer(items: Iterator[T], requests: SimpleQueue[Future[tuple[T, float]] | None]) -> None:
+    while (answer := requests.get()) is not None:
+        start = time.perf_counter()
+        try:
+            answer.set_result((next(items), time.perf_counter() - start))
+        except BaseException as error:
+            answer.set_exception(error)
