@@ -11,11 +11,16 @@ from kdet.cli.datasets import prepare_to_read
 @click.argument("model", required=False)
 @click.option("--data", required=True, metavar="PATH", help="A dataset in any format.")
 @click.option("--detections", metavar="RESULTS.json", help="COCO results, in place of MODEL.")
-@click.option("--split", default="val", help="train, val, test, or all of a set that kdet divides.")
+@click.option(
+    "--split",
+    help="train, val, test, or all of a set that kdet divides. "
+    "[default: val, or all of a lone val or test set]",
+)
 @click.option("--metric", type=click.Choice(["coco", "voc07", "voc"]), default="coco")
 @click.option("--save-detections", metavar="FILE", help="Write MODEL's COCO results to a new file.")
 @click.option("--report", metavar="DIR", help="Write report.html there: curves, errors, pictures.")
 @options.max_detections
+@options.iou
 @options.precision
 @options.batch_size
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -23,20 +28,22 @@ def evaluate(
     model: str | None,
     data: str,
     detections: str | None,
-    split: str,
+    split: str | None,
     metric: str,
     save_detections: str | None,
     report: str | None,
     max_detections: int | None,
+    iou: float | None,
     precision: str | None,
     batch_size: int | None,
     as_json: bool,
 ) -> None:
     """Measure the average precision of MODEL, a .keras file, a run folder or an export."""
     if detections is not None and model is None:
-        if save_detections is not None or precision is not None:
-            option = "--save-detections" if precision is None else "--precision"
-            raise click.UsageError(f"{option} needs MODEL.")
+        for_models = {"--precision": precision, "--save-detections": save_detections, "--iou": iou}
+        for option, value in for_models.items():
+            if value is not None:
+                raise click.UsageError(f"{option} needs MODEL.")
         prepare_to_read(data)
         from kdet.pipelines.scoring.saved_results import evaluate_results
 
@@ -46,7 +53,7 @@ def evaluate(
         from kdet.pipelines.inference.opening import adjusted
         from kdet.pipelines.scoring.evaluate import evaluate
 
-        opened = adjusted(model, max_detections, precision)
+        opened = adjusted(model, max_detections, precision, iou)
         metrics = evaluate(opened, data, split, metric, save_detections, report, model, batch_size)
     else:
         raise click.UsageError("Give either MODEL or --detections.")

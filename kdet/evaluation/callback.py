@@ -11,14 +11,18 @@ from keras.tree import map_structure
 from kdet.detectors.batch_checks import check_batch
 from kdet.errors import InputError
 from kdet.evaluation.class_tree import lifted
-from kdet.evaluation.metrics import find_metric
+from kdet.evaluation.metrics import find_metric, warn_of_low_cap
 from kdet.evaluation.types import Detections, Truth, box_areas
 
 ARRAY_BATCH_SIZE = 8
+LOGGED = ("AP", "AP50", "AP_all", "AP50_all")
 
 
 class MeanAveragePrecision(keras.callbacks.Callback):
     """Adds "val_AP" and "val_AP50" to the epoch's logs. List it before callbacks that read them.
+
+    If an image has over 100 objects of a class, "coco" also adds "val_AP_all" and "val_AP50_all",
+    which count every detection. Monitor those then, since COCO's own figures stop at 100.
 
     Args:
         data: Batches `(x, y)` that can be iterated again and again, or one tuple `(x, y)` of
@@ -33,10 +37,14 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         self.data = data
         self.metric = find_metric(metric)
         self.every = every
+        self.most_objects = 0  # in one image
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if logs is not None and is_due(epoch, self.every, self.params["epochs"]):
+            known = self.most_objects
             logs.update(self.measure(self.model))
+            if self.most_objects > known:
+                warn_of_low_cap(self.most_objects, self.model.max_detections)
 
     def measure(self, model: keras.Model) -> dict[str, float]:
         pairs: list[tuple[Truth, Detections]] = []
@@ -49,9 +57,10 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         if not pairs:
             raise InputError("the validation data is empty, or a generator that is used up")
         truths, detections = zip(*pairs, strict=True)
+        self.most_objects = max(int(truth.ordinary.sum()) for truth in truths)
         found = lifted(detections, truths, model.parents, model.nms_threshold)
         figures = self.metric(truths, found, model.class_names)
-        return {f"val_{name}": figures[name] or 0.0 for name in ("AP", "AP50")}
+        return {f"val_{name}": figures[name] or 0.0 for name in LOGGED if name in figures}
 
     def _batches(self) -> Iterable[tuple[Any, Mapping[str, Any]]]:
         if not (isinstance(self.data, tuple) and isinstance(self.data[-1], Mapping)):
@@ -59,6 +68,11 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         starts = range(0, len(self.data[1]["labels"]), ARRAY_BATCH_SIZE)
         cuts = (itemgetter(slice(start, start + ARRAY_BATCH_SIZE)) for start in starts)
         return (map_structure(cut, self.data) for cut in cuts)
+
+
+def deciding_score(logs: Mapping[str, float]) -> float:
+    """The figure to choose a model by: the AP of every detection, where that is not COCO's."""
+    return logs.get("val_AP_all", logs["val_AP"])
 
 
 def is_due(epoch: int, every: int, epochs: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kdet.evaluation.types import Detections, Truth, box_areas, joined, overlaps, rows_by_label
+from kdet.evaluation.uncapped import BLOCK, touched
 
 MIN_IOU = 0.5
 
@@ -37,21 +38,29 @@ def voc_metrics(
 
 def _match(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
     """For each detection: is it a true positive, and does it count at all?"""
-    hit = np.zeros(len(found.scores), bool)
-    if not len(truth.labels):
-        return hit, ~hit
+    best = np.zeros(len(found.scores), int)
+    hit, matched, ignored = np.zeros((3, len(found.scores)), bool)
+    for start in range(0, len(found.scores), BLOCK):
+        rows = slice(start, start + BLOCK)
+        near = touched(found.boxes[rows], truth.boxes)
+        if len(near):
+            nearest, matched[rows], ignored[rows] = _nearest(truth.select(near), found.select(rows))
+            best[rows] = near[nearest]
+    ranked = np.argsort(-found.scores, kind="stable")
+    claims = ranked[(matched & ~ignored)[ranked]]
+    hit[claims[np.unique(best[claims], return_index=True)[1]]] = True  # the first claim wins
+    return hit, ~ignored
+
+
+def _nearest(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each detection: its best object, is that near enough, and is the detection ignored?"""
     same = found.labels[:, None] == truth.labels
     shared, iou = overlaps(found.boxes, truth.boxes)
     shared, iou = same * shared, np.where(truth.crowd, 0, same * iou)
     inside = (shared > 0) & (shared >= MIN_IOU * box_areas(found.boxes)[:, None])
     in_crowd = (truth.crowd & inside).any(axis=1)
-
     best, matched = iou.argmax(axis=1), iou.max(axis=1) >= MIN_IOU
-    ignored = np.where(matched, truth.difficult[best], in_crowd)
-    ranked = np.argsort(-found.scores, kind="stable")
-    claims = ranked[(matched & ~ignored)[ranked]]
-    hit[claims[np.unique(best[claims], return_index=True)[1]]] = True  # the first claim wins
-    return hit, ~ignored
+    return best, matched, np.where(matched, truth.difficult[best], in_crowd)
 
 
 def _average_precision(hit: np.ndarray, total: int, eleven_point: bool) -> float:

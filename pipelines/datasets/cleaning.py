@@ -13,7 +13,7 @@ from kdet.evaluation.types import Truth, box_areas
 from kdet.pipelines.datasets.problems import LEFT_OUT, REFUSED, Problems
 from kdet.pipelines.datasets.records import MAX_BOXES, TOO_MANY_BOXES, Entry, Object, Part, Record
 from kdet.pipelines.datasets.scan import Scan
-from kdet.pipelines.images.pillow_files import TOO_LARGE, turned_size
+from kdet.pipelines.images.pillow_files import TOO_LARGE, TOO_LONG, turned_size
 
 CLIPPED = "Boxes clipped to the image"
 NO_AREA = "Boxes dropped for having no area in the image"
@@ -40,7 +40,7 @@ def check_part(
             problems.refuse(entry.source, f"{entry.image.name}: {TOO_MANY_BOXES}", entry.line)
         elif scan.fault:
             named_by = f" (labels: {entry.source.name})" if entry.objects else ""
-            kind = REFUSED if scan.fault == TOO_LARGE else LEFT_OUT
+            kind = REFUSED if scan.fault in (TOO_LARGE, TOO_LONG) else LEFT_OUT
             problems.add(kind, entry.image, scan.fault + named_by)
             left_out.append(entry)
         else:
@@ -56,7 +56,16 @@ def check_part(
     records = []
     for entry, scan, (start, end) in zip(entries, found, spans, strict=True):
         size, own = (scan.height, scan.width), Truth(*[column[start:end] for column in truth])
-        records.append(Record(entry.image, size, own, entry.image_id, ids, digest=scan.digest))
+        record = Record(
+            entry.image,
+            size,
+            own,
+            entry.image_id,
+            ids,
+            digest=scan.digest,
+            thumbnail=scan.thumbnail,
+        )
+        records.append(record)
     return records, left_out
 
 

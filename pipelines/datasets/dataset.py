@@ -1,8 +1,8 @@
 """A dataset's splits, and fitting its classes to a model's."""
 
-import hashlib
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,16 +11,22 @@ import numpy as np
 
 from kdet.errors import InputError, listed
 from kdet.evaluation.names import pair_names
-from kdet.pipelines.datasets.problems import Problems
+from kdet.pipelines.datasets.dividing import (
+    ROBOFLOW_MARK,
+    divide,
+    divide_by_name,
+    photo_name,
+    short_hash,
+)
+from kdet.pipelines.datasets.problems import ONLY_IN_VAL, Problems
 from kdet.pipelines.datasets.records import UNSPLIT, Entry, Record
 
 log = logging.getLogger(__name__)
 
-VAL_SHARE = 0.2
-MAX_VAL_IMAGES = 5000
-
 SHARED = "Images shared between splits"
 NOT_TRAINED_ON = "Images in both train and val, left out of training"
+ROBOFLOW_SHARED = "Roboflow copies of one photo in two splits"
+ROBOFLOW_NOT_TRAINED_ON = "Roboflow copies of a val photo, left out of training"
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +40,7 @@ class Dataset:
     left_out: dict[str, list[Entry]] = field(default_factory=dict)  # missing or damaged images
     problems: Problems = field(default_factory=Problems)
     val_path: Path | None = None  # of a separate validation set
+    roboflow_copies: frozenset[Path] = frozenset()  # "train" images that show a "val" photo
 
     def __repr__(self) -> str:
         names = [name for name in ("train", "val", "test") if name in self.splits]
@@ -49,13 +56,19 @@ class Dataset:
         if not self.splits.get(name):
             present = ", ".join(name for name, records in self.splits.items() if records)
             raise InputError(f"{self.path}: there are no {name} images; it has {present}")
-        return _without(self.splits[name], self.splits["val"] if name == "train" else [])
+        if name != "train":
+            return list(self.splits[name])
+        records = _without(self.splits["train"], self.splits["val"])
+        return [record for record in records if record.path not in self.roboflow_copies]
 
     def with_name_split(self) -> "Dataset":
-        """The dataset divided by base names alone, as the runs of the first release saw it."""
+        """The dataset as the first release's runs saw it.
+
+        It is divided by base names alone, and trains on Roboflow's copies of "val" photos.
+        """
         if self.divided is None:
-            return self
-        train, val = _divide(self.splits[UNSPLIT])
+            return replace(self, roboflow_copies=frozenset()) if self.roboflow_copies else self
+        train, val = divide_by_name(self.splits[UNSPLIT])
         return replace(self, splits=self.splits | {"train": train, "val": val})
 
     def unreadable(self, name: str) -> list[Entry]:
@@ -64,33 +77,22 @@ class Dataset:
         return self.left_out.get(source or name, [])
 
     def evaluation_split(self, name: str, trained_on: str = "") -> list[Record]:
-        """Like `split`, but never silent about images that the model trained on.
-
-        "val" of a dataset that kdet divided is every image that the model has not seen. So a test
-        folder is evaluated whole, and the folder that the model came from does not leak.
-        """
-        open_choice = name == "val" and self.divided is not None
-        records = self.split(UNSPLIT if open_choice else name)
-        seen = set(trained_on.split())
-        unseen = [record for record in records if not seen or image_key(record) not in seen]
-        known = len(records) - len(unseen)
-        if not open_choice:
-            if known and name != "train":
-                log.warning("The model trained on %d of these images", known)
+        """Like `split`, but never silent about images that the model trained on."""
+        records = self.split(name)
+        if name == "train" or not trained_on:
             return records
-        if not unseen:
-            raise InputError(
-                f"{self.path}: the model trained on every image; --split all evaluates them anyway"
-            )
-        if known:
-            log.warning("Leaving out %d images that the model trained on", known)
-        elif self.divided == "train":
-            unseen = self.split("val")
-        names = {key.partition(":")[0] for key in seen}
-        if namesakes := sum(_digest(record.path.name) in names for record in unseen):
-            message = "%d of these images are named like ones that the model trained on"
-            log.warning(message, namesakes)
-        return unseen
+        seen = set(trained_on.split())
+        unseen = [record for record in records if image_key(record) not in seen]
+        if known := len(records) - len(unseen):
+            log.warning("The model trained on %d of these %d images", known, len(records))
+        if self.divided:
+            names = {key.partition(":")[0] for key in seen}
+            uses = Counter(record.path.name for record in self.splits[UNSPLIT])
+            own_names = [record.path.name for record in unseen if uses[record.path.name] == 1]
+            if namesakes := sum(short_hash(name) in names for name in own_names):
+                message = "%d of these images are named like ones that the model trained on"
+                log.warning(message, namesakes)
+        return records
 
     def relabelled(self, records: Sequence[Record], class_names: Sequence[str]) -> list[Record]:
         """`records` with labels that index a model's `class_names`. Classes pair by name."""
@@ -112,29 +114,18 @@ def with_train_and_val(dataset: Dataset) -> Dataset:
         stated = {"train": stated.pop(UNSPLIT), **stated}
         dataset.left_out["train"] = dataset.left_out.pop(UNSPLIT)
     _note_shared(stated, dataset.problems)
+    copies = _note_roboflow_copies(stated, dataset.problems)
     splits, divided = dict(stated), None
     if splits and not {"train", "val"} <= splits.keys():
         divided = next(name for name in ("train", "val", UNSPLIT, "test") if name in splits)
         splits[UNSPLIT] = splits[divided]
-        splits["train"], splits["val"] = _divide(splits[UNSPLIT])
-    return replace(dataset, splits=splits, divided=divided, stated=stated)
-
-
-def _divide(pool: list[Record]) -> tuple[list[Record], list[Record]]:
-    """Train and val. Ranking by a hash of the name gives the same split on every machine and
-    with every --seed, and nearly the same one after images are added.
-
-    Copies of a file stay together, and so do Roboflow's augmented ones, photo.rf.<hash>.jpg.
-    """
-    own = [_digest(record.path.name.partition(".rf.")[0]) for record in pool]
-    first: dict[str, str] = {}
-    keys = [first.setdefault(r.digest or key, key) for r, key in zip(pool, own, strict=True)]
-    if len(first) <= 1:  # all are copies of one image, so only their names can divide them
-        keys = own
-    ranked = sorted(set(keys))
-    held_out = set(ranked[: min(max(round(VAL_SHARE * len(ranked)), 1), MAX_VAL_IMAGES)])
-    pairs = list(zip(pool, keys, strict=True))
-    return [r for r, k in pairs if k not in held_out], [r for r, k in pairs if k in held_out]
+        splits["train"], splits["val"] = divide(splits[UNSPLIT])
+    dataset = replace(
+        dataset, splits=splits, divided=divided, stated=stated, roboflow_copies=copies
+    )
+    if splits.get("train"):
+        _note_classes_only_in_val(dataset)
+    return dataset
 
 
 def _without(records: list[Record], others: list[Record]) -> list[Record]:
@@ -157,13 +148,44 @@ def _note_shared(splits: dict[str, list[Record]], problems: Problems) -> None:
             problems.add(NOT_TRAINED_ON if dropped else SHARED, record.path, message)
 
 
+def _note_roboflow_copies(splits: dict[str, list[Record]], problems: Problems) -> frozenset[Path]:
+    """Returns the "train" images to leave out. Copies with equal bytes are `_note_shared`'s."""
+    left_out: frozenset[Path] = frozenset()
+    for (name, records), (later, others) in itertools.combinations(splits.items(), 2):
+        photos = {photo_name(r): r.path for r in others if ROBOFLOW_MARK in r.path.name}
+        exact = {record.digest for record in others} - {""}
+        rest = [record for record in records if record.digest not in exact]
+        copies = [r for r in rest if ROBOFLOW_MARK in r.path.name and photo_name(r) in photos]
+        # If most would go, the names may not tell the photos apart: image_jpg.rf.<hash>.jpg.
+        boxed = [sum(len(r.truth.labels) > 0 for r in group) for group in (copies, rest)]
+        dropped = (name, later) == ("train", "val") and 2 * boxed[0] <= boxed[1] and boxed[1] > 0
+        if dropped:
+            left_out = frozenset(record.path for record in copies)
+        for record in copies:
+            twin = photos[photo_name(record)]
+            message = f"this {name} image is a Roboflow copy of the same photo as {twin} in {later}"
+            if dropped:
+                message += "; it is left out of training"
+            problems.add(
+                ROBOFLOW_NOT_TRAINED_ON if dropped else ROBOFLOW_SHARED, record.path, message
+            )
+    return left_out
+
+
+def _note_classes_only_in_val(dataset: Dataset) -> None:
+    train, val = (
+        Counter(np.concatenate([record.truth.labels for record in dataset.split(name)]).tolist())
+        for name in ("train", "val")
+    )
+    for label in sorted(val.keys() - train.keys()):
+        name = dataset.class_names[label]
+        message = f"the class {name!r} has no box in train, and {val[label]} in val"
+        dataset.problems.add(ONLY_IN_VAL, dataset.val_path or dataset.path, message)
+
+
 def image_key(record: Record) -> str:
     """Recognises an image after its dataset was moved or relabelled."""
-    return f"{_digest(record.path.name)}:{record.path.stat().st_size}"
-
-
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=6).hexdigest()
+    return f"{short_hash(record.path.name)}:{record.path.stat().st_size}"
 
 
 def _some(names: Sequence[str]) -> str:

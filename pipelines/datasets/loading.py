@@ -26,8 +26,8 @@ def load_dataset(
 ) -> Dataset:
     """Read and check the dataset at a path, in any format. A `Dataset` passes through.
 
-    Without `need_images`, a COCO file is read even if its images are absent. `val_data` is a
-    second dataset, which supplies "val".
+    Without `need_images`, a COCO file is read even if most of its images are absent. `val_data` is
+    a second dataset, which supplies "val".
     """
     if isinstance(data, Dataset) and (val_data is None or Path(val_data) == data.val_path):
         return data
@@ -54,11 +54,14 @@ def inspect_dataset(
                 if label < 0:
                     names.append(name)
 
-        images = (entry.image for part in parts.values() for entry in part.entries)
-        scans = scan_images(images, path) if need_images or format != "COCO" else None
+        # Images that are at hand are always scanned, since they decide what a split holds.
+        optional = format == "COCO" and not need_images
+        scanned = [name for name, part in parts.items() if not optional or _has_images(part)]
+        scans = scan_images((e.image for name in scanned for e in parts[name].entries), path)
         splits, left_out = {}, {}
         for name, part in parts.items():
-            splits[name], left_out[name] = check_part(part, labels, scans, problems)
+            own_scans = scans if name in scanned else None
+            splits[name], left_out[name] = check_part(part, labels, own_scans, problems)
             if not splits[name] and left_out[name] and name != "test":
                 first = left_out[name][0]
                 cause = f"none of its images can be read; the first should be {first.image}"
@@ -130,7 +133,30 @@ def _read(path: Path, problems: Problems, names: Sequence[str] = ()) -> tuple[st
         problems[:] = [p for p in problems if p.kind != UNLABELLED or p.file not in images]
         if images:
             problems.add(NO_TEST, path, "the test split has no annotations; passed over")
+    for name, part in annotations.splits.items():
+        annotations.splits[name] = _with_distinct_ids(part, format)
     return format, annotations
+
+
+def _with_distinct_ids(part: Part, format: str) -> Part:
+    """If two images have one id, as scene1/rgb.jpg and scene2/rgb.jpg do, all ids become paths."""
+    entries = part.entries
+    if len({entry.image_id for entry in entries}) >= len({entry.image for entry in entries}):
+        return part
+    if format == "TFRecord":  # its images lie in this machine's cache
+        paths = [Path(os.path.abspath(e.source), str(e.line), e.image.name) for e in entries]
+    else:
+        paths = [Path(os.path.abspath(entry.image)) for entry in entries]
+    root = os.path.commonpath([path.parent for path in paths])
+    ids = [path.relative_to(root).with_suffix("").as_posix() for path in paths]
+    if len(set(ids)) < len(set(paths)):
+        ids = [path.relative_to(root).as_posix() for path in paths]
+    renamed = [entry._replace(image_id=key) for entry, key in zip(entries, ids, strict=True)]
+    return part._replace(entries=renamed)
+
+
+def _has_images(part: Part) -> bool:
+    return 2 * sum(os.path.exists(entry.image) for entry in part.entries) > len(part.entries)
 
 
 def _with_validation(

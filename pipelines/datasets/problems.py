@@ -14,6 +14,7 @@ REFUSED = "Mistakes that stop training"
 LEFT_OUT = "Images left out"
 NO_TEST = "Test splits passed over for having no annotations"
 NOT_USED = "Labels not used"
+ONLY_IN_VAL = "Classes that are only in val, so training cannot learn them"
 UNLABELLED = "Images with no label file, taken as background"
 
 MAX_NAMED = 20  # images that a warning names
@@ -58,7 +59,7 @@ class Problems(list[Problem]):
             more = f" (and {len(others)} more; `kdet check` lists them)" if others else ""
             raise FileError(first.file, first.message + more, first.line)
         for kind, problems in kinds.items():
-            if kind in (LEFT_OUT, NOT_USED):
+            if kind in (LEFT_OUT, NOT_USED, ONLY_IN_VAL):
                 lines = [f"{kind}: {len(problems)}", *map(str, problems[:MAX_NAMED])]
                 if len(problems) > MAX_NAMED:
                     lines.append("...; `kdet check` lists them all")

@@ -28,6 +28,7 @@ class Record:
     digest: str = ""  # of the image file's bytes
     origin: tuple[int, int] | None = None  # the top and left, if this is only a tile of `size`
     whole: tuple[int, int] | None = None  # the size of the image that such a tile is cut from
+    thumbnail: str = ""  # for finding near-duplicates
 
 
 class Object(NamedTuple):

@@ -14,6 +14,7 @@ import joblib
 from PIL import Image, ImageFile
 from tqdm import tqdm
 
+from kdet.pipelines.datasets.near_duplicates import thumbnail
 from kdet.pipelines.images.pillow_files import open_image, orientation, turned_size
 from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
@@ -30,12 +31,13 @@ class Scan(NamedTuple):
     width: int = 0
     orientation: int = 1
     digest: str = ""  # of the file's bytes
+    thumbnail: str = ""
 
 
 def scan_images(paths: Iterable[Path], dataset: Path) -> dict[Path, Scan]:
     """Results are cached for each `dataset`, and stand until a file is written to."""
     key = hashlib.sha256(os.fsencode(dataset.resolve())).hexdigest()[:32]
-    file = cache_folder("scans-1") / f"{key}.json"
+    file = cache_folder("scans-2") / f"{key}.json"
     known: dict[str, Scan] = {}
     with suppress(OSError, ValueError, TypeError, AttributeError):
         known = {stamp: Scan(*row) for stamp, row in json.loads(file.read_bytes()).items()}
@@ -74,10 +76,11 @@ def _scan(path: Path) -> Scan:
             stored = (image.height, image.width)
             if not _is_whole(image, encoded):
                 return Scan("the image is truncated or damaged")
-            turn = orientation(image)
+            turn, small = orientation(image), thumbnail(image)
     except FileError as error:
         return Scan(error.cause)
-    return Scan("", *turned_size(stored, turn), turn, hashlib.sha256(encoded).hexdigest()[:24])
+    digest = hashlib.sha256(encoded).hexdigest()[:24]
+    return Scan("", *turned_size(stored, turn), turn, digest, small)
 
 
 def _is_whole(image: ImageFile.ImageFile, encoded: bytes) -> bool:

@@ -38,12 +38,21 @@ def write_results(
         partial.write_text(json.dumps(items))
 
 
-def read_results(
-    path: Path, records: list[Record], passed_over: set[str], where: str
-) -> list[Detections]:
+def read_results(path: Path) -> list[dict[str, Any]]:
     items = read_json(path)
     if not isinstance(items, list):
         raise ValueError("expected a list of detections")
+    return items
+
+
+def results_by_record(
+    items: list[dict[str, Any]],
+    path: Path,
+    records: list[Record],
+    passed_over: set[str],
+    where: str,
+) -> list[Detections]:
+    """The detections among the `items` of the file at `path` for each of `records`."""
     by_id = {id_text(record.image_id): record for record in records}
     if len(by_id) < len(records):
         raise InputError(f"{where} has images of the same name, which results cannot tell apart")

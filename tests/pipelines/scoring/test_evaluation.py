@@ -1,5 +1,9 @@
 import json
+import logging
 import re
+import shutil
+import sys
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,13 +14,17 @@ from pycocotools.cocoeval import COCOeval
 
 import kdet
 from kdet.cli import main
+from kdet.cli.console import print_metrics
+from kdet.evaluation.callback import deciding_score
 from kdet.evaluation.class_tree import lifted
 from kdet.evaluation.coco import FIGURES
 from kdet.evaluation.metrics import METRICS
 from kdet.evaluation.types import Detections, Truth, box_areas
+from kdet.pipelines.datasets.dataset import image_key
 from kdet.pipelines.images.tiles import Tile
 from kdet.pipelines.inference.postprocess import merged
-from tests.helpers.datasets import CLASS_NAMES, WRITERS, scenes, write, write_coco
+from kdet.pipelines.inference.served import ServedModel
+from tests.helpers.datasets import CLASS_NAMES, WRITERS, scenes, write, write_coco, write_yolo
 from tests.helpers.support import iou, random_boxes
 
 A, B, ELSEWHERE = [0, 0, 10, 10], [20, 20, 60, 60], [70, 70, 80, 80]
@@ -170,6 +178,9 @@ def test_perfect_boxes_score_1_and_are_saved_with_the_datasets_ids(format, tmp_p
         parents=(),
         search_size=0,
         score_threshold=0,
+        report_threshold=None,
+        max_detections=100,
+        tile=None,
         nms_threshold=0.5,
     )
 
@@ -193,7 +204,7 @@ def test_perfect_boxes_score_1_and_are_saved_with_the_datasets_ids(format, tmp_p
             for rows in (items, json.loads(saved.read_text()))
         ]
         assert ids[0] == ids[1]
-    elif format != "TFRecord":
+    if format != "TFRecord":
         (image := next(root.rglob("val.2.jpg"))).write_bytes(b"")
         for metrics in (kdet.evaluate(model, root), kdet.evaluate_results(saved, root)):
             assert (metrics["AP"], metrics["left_out"]) == (pytest.approx(1), [str(image)])
@@ -216,3 +227,215 @@ def test_suppression_is_greedy_within_each_class(count):
     truth = SimpleNamespace(labels=np.arange(3))
     whole, none = lifted([in_order, in_order.select(slice(0))], [truth], [-1] * 3, 0.3)
     assert (whole.boxes.tolist(), len(none.boxes)) == (expected, 0)
+
+
+def pycocotools_figures(truths, detections, cap):
+    def rows(images, extras):
+        table = [
+            {"image_id": image, "category_id": int(one.labels[n]), **extras(one, n)}
+            | {"bbox": [*box[:2], *box[2:] - box[:2]]}
+            for image, one in enumerate(images)
+            for n, box in enumerate(one.boxes)
+        ]
+        return [row | {"id": n + 1} for n, row in enumerate(table)]
+
+    def flags(real, n):
+        return {"area": -1 if real.difficult[n] else real.areas[n], "iscrowd": int(real.crowd[n])}
+
+    index = COCO()
+    index.dataset = {
+        "images": [{"id": n} for n in range(len(truths))],
+        "categories": [{"id": label} for label in range(3)],
+        "annotations": rows(truths, flags),
+    }
+    index.createIndex()
+    results = index.loadRes(rows(detections, lambda found, n: {"score": found.scores[n]}))
+    theirs = COCOeval(index, results, "bbox")
+    theirs.params.maxDets = [1, 10, cap]
+    theirs.evaluate(), theirs.accumulate(), theirs.summarize()
+    return theirs.stats, theirs.eval["precision"][..., 0, 2]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_full_image_leaves_cocos_figures_and_adds_the_uncapped_ones(seed):
+    rng = np.random.default_rng(seed)
+    truths, detections, crowds = map(list, zip(*random_images(seed), strict=True))
+    truths = [real._replace(crowd=crowd) for real, crowd in zip(truths, crowds, strict=True)]
+    corners = rng.integers(0, 60, (130, 2))  # whole numbers, for ties in IoU
+    boxes = np.hstack([corners, corners + rng.integers(20, 24, (130, 2))])
+    truths.append(truth(boxes, 0, np.arange(130) < 2, np.arange(130) > 120))
+    near = np.vstack([boxes, boxes[:40]]) + rng.integers(-2, 3, (170, 4))
+    detections.append(Detections(near.astype(float), rng.random(170).round(1), np.zeros(170, int)))
+
+    ours = METRICS["coco"](truths, detections, "abc")
+    stats, capped = pycocotools_figures(truths, detections, 100)
+    assert [-1 if ours[n] is None else ours[n] for n in FIGURES] == pytest.approx(stats)
+    assert ours["per_class"]["a"]["AP"] == pytest.approx(capped[..., 0].mean())
+    _, uncapped = pycocotools_figures(truths, detections, 1000)
+    assert [ours["AP_all"], ours["AP50_all"]] == pytest.approx(
+        [uncapped.mean(), uncapped[0].mean()]
+    )
+    assert ours["AP_all"] > ours["AP"]
+    assert "AP_all" not in METRICS["coco"](truths[:-1], detections[:-1], "abc")
+
+
+def grid(count):
+    corners = np.stack(np.divmod(np.arange(count), 100), axis=1) * 10.0
+    return np.hstack([corners, corners + 8])
+
+
+@pytest.mark.parametrize(("metric", "name"), [("coco", "AP_all"), ("voc", "AP")])
+def test_a_full_image_needs_no_table_of_all_overlaps(metric, name):
+    boxes = grid(2000)
+    tracemalloc.start()
+    try:
+        figures = METRICS[metric]([truth(boxes)], [ranked(*boxes)], ["a"])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert figures[name] == pytest.approx(1)
+    assert peak < 2000 * 2000 * 4
+
+
+def test_the_callback_logs_both_figures_and_names_a_low_cap(caplog):
+    boxes, labels = grid(200)[None], np.zeros((1, 200), int)
+    found = {"boxes": boxes[:, :150], "scores": np.ones((1, 150)), "labels": labels[:, :150]}
+    limits = {"parents": (), "nms_threshold": 0.5, "max_detections": 150}
+    model = SimpleNamespace(class_names=["a"], predict_on_batch=lambda _: found, **limits)
+    batch = np.zeros((1, 64, 64, 3), "uint8"), {"boxes": boxes, "labels": labels}
+    callback, logs = kdet.MeanAveragePrecision(batch), {}
+    callback.set_model(model), callback.set_params({"epochs": 2})
+    callback.on_epoch_end(0, logs), callback.on_epoch_end(1, logs)
+    assert (logs["val_AP"], logs["val_AP_all"]) == pytest.approx((51 / 101, 76 / 101))
+    assert deciding_score(logs) == logs["val_AP_all"]
+    assert deciding_score({"val_AP": 0.25}) == 0.25
+    assert caplog.text.count("has 200 objects, but the model's max_detections is 150") == 1
+
+
+@pytest.fixture
+def oracle(monkeypatch, caplog):
+    """Makes a model that finds each image's first object at 0.9, and the others at 0.2."""
+    caplog.set_level(logging.INFO, "kdet")
+    monkeypatch.setattr("kdet.pipelines.scoring.evaluate.open_model", lambda model: model)
+
+    def detect(model, paths, score, batch_size):
+        model.shown = paths
+        for real in (model.truths[path] for path in paths):
+            scores = np.where(np.arange(len(real.labels)), 0.2, 0.9)
+            yield Detections(real.boxes, scores, real.labels).select(scores > score)
+
+    def make(dataset, seen=(), export=False, **settings):
+        model = ServedModel.__new__(ServedModel) if export else SimpleNamespace(tile=None)
+        vars(model).update(
+            class_names=dataset.class_names,
+            truths={r.path: r.truth for records in dataset.stated.values() for r in records},
+            trained_on=" ".join(map(image_key, seen)),
+            parents=(),
+            search_size=0,
+            score_threshold=0.05,
+            report_threshold=None,
+            nms_threshold=0.5,
+            max_detections=100,
+        )
+        vars(model).update(settings)
+        return model
+
+    monkeypatch.setattr("kdet.pipelines.scoring.evaluate.detect", detect)
+    return make
+
+
+def paths(records):
+    return [record.path for record in records]
+
+
+@pytest.mark.parametrize("format", ["COCO", "YOLO"])
+@pytest.mark.parametrize("stems", ["{}", "scene{}/rgb"])
+def test_saved_results_are_scored_on_the_same_images(format, stems, tmp_path, oracle, caplog):
+    images = scenes(count=20)["train"].values()
+    content = {stems.format(n): (50 + n, *image[1:]) for n, image in enumerate(images)}
+    root = WRITERS[format](tmp_path / "data", {"train": content})
+    # Copies change the split, and only the images show them.
+    pictures = sorted(root.rglob("*.jpg"))
+    for source, copy in zip(pictures[:5], pictures[5:10], strict=True):
+        shutil.copy(source, copy)
+    dataset = kdet.load_dataset(root)
+    model, val, whole = oracle(dataset), tmp_path / "val.json", tmp_path / "all.json"
+    figures = kdet.evaluate(model, root, save_detections=val)
+    assert (model.shown, figures["AP"]) == (paths(dataset.split("val")), pytest.approx(1))
+    assert "--split all" in caplog.text
+    whole_figures = kdet.evaluate(model, root, "all", save_detections=whole)
+
+    assert kdet.evaluate_results(val, root) == kdet.evaluate_results(val, root, "val") == figures
+    assert kdet.evaluate_results(val, root, "all")["AP"] < 0.5
+    assert kdet.evaluate_results(whole, root) == whole_figures
+    assert "Passing over" not in caplog.text
+    assert kdet.evaluate_results(whole, root, "val") == figures
+    assert "Passing over the results for" in caplog.text
+    write(val, json.dumps([json.loads(val.read_text())[0] | {"image_id": 77}]))
+    with pytest.raises(kdet.InputError, match="image_id 77"):
+        kdet.evaluate_results(val, root, "val")
+
+
+@pytest.mark.parametrize("name", ["val", "test"])
+def test_a_lone_test_set_is_evaluated_whole_unless_trained_on(name, tmp_path, oracle, caplog):
+    dataset = kdet.load_dataset(write_coco(tmp_path, {name: scenes(count=20)["train"]}))
+    for seen, split, expected in (
+        ([], None, "all"),
+        ([], "val", "val"),
+        (dataset.split("train"), "all", "all"),
+        (dataset.split("train"), None, "val"),
+    ):
+        kdet.evaluate(model := oracle(dataset, seen), dataset, split)
+        assert model.shown == paths(dataset.split(expected))
+    assert "trained on 16 of these 20 images" in caplog.text
+    assert f"since the model trained on this {name} set" in caplog.text
+
+
+def test_a_run_on_the_split_by_names_repeats_its_figures(tmp_path, oracle):
+    views = [f"scene{n}/{side}" for n in range(10) for side in ("left", "right")]
+    content = {stem: (50 + n, 50, [(0, A)]) for n, stem in enumerate(views)}
+    dataset = kdet.load_dataset(write_yolo(tmp_path / "data", {"train": content}))
+    former = dataset.with_name_split()
+    model = oracle(dataset, former.split("train"))
+    figures = kdet.evaluate(model, dataset, save_detections=tmp_path / "r.json")
+    assert model.shown == paths(former.split("val")) != paths(dataset.split("val"))
+    assert kdet.evaluate_results(tmp_path / "r.json", dataset) == figures
+    kdet.evaluate(model, dataset, "val")
+    assert model.shown == paths(dataset.split("val"))
+
+
+def test_ap_is_measured_from_the_low_threshold(tmp_path, oracle, caplog, capsys):
+    dataset = kdet.load_dataset(write_coco(tmp_path, scenes()))
+    assert "score" not in kdet.evaluate(oracle(dataset), dataset)
+    for export, cut in ((False, 0.5), (True, 0.1), (True, 0.5)):
+        assert "lowers AP" not in caplog.text
+        figures = kdet.evaluate(oracle(dataset, export=export, report_threshold=cut), dataset)
+        assert (figures["AP"], figures["score"]) == (pytest.approx(1), cut)
+    assert "cuts at 0.5, which lowers AP from 1.000 to 0.500" in caplog.text
+    print_metrics(figures)
+    assert "score" not in capsys.readouterr().out
+    kdet.evaluate(oracle(dataset, export=True, score_threshold=0.3), dataset)
+    assert "nothing under a score of 0.3" in caplog.text
+
+
+def test_a_cap_below_the_count_of_objects_is_named(tmp_path, oracle, caplog):
+    content = {"a": (100, 100, [(0, A), (0, [2, 2, 12, 12]), (1, ELSEWHERE)])}
+    dataset = kdet.load_dataset(write_coco(tmp_path, {"val": content}))
+    kdet.evaluate(oracle(dataset, max_detections=3), dataset)
+    kdet.evaluate(oracle(dataset, max_detections=2, tile=(40, 40)), dataset)
+    assert "max_detections" not in caplog.text
+    kdet.evaluate(oracle(dataset, max_detections=2), dataset)
+    assert "An image has 3 objects, but the model's max_detections is 2" in caplog.text
+    kdet.evaluate(oracle(dataset, max_detections=1, tile=(40, 40)), dataset)
+    assert "A tile has 2 objects, but the model's max_detections is 1" in caplog.text
+
+
+def test_iou_reaches_the_model_and_needs_one(monkeypatch):
+    model, given = SimpleNamespace(nms_threshold=0.5), ["--data", "x", "--iou", "0.25", "--json"]
+    monkeypatch.setattr(sys.modules["kdet.cli.evaluate"], "start_tensorflow", lambda: None)
+    monkeypatch.setattr("kdet.pipelines.inference.opening.open_model", lambda _: model)
+    monkeypatch.setattr("kdet.pipelines.scoring.evaluate.evaluate", lambda model, *_: vars(model))
+    result = CliRunner().invoke(main, ["eval", "m.keras", *given])
+    assert json.loads(result.stdout) == {"nms_threshold": 0.25}
+    result = CliRunner().invoke(main, ["eval", "--detections", "r.json", *given])
+    assert "--iou needs MODEL" in result.stderr
