@@ -1,6 +1,5 @@
 """Detectors by name, and from files."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
 from kdet.storage.reading import StrPath
 from kdet.storage.remote import is_remote, local_file
+from kdet.weights.keras_files import load_keras
 from kdet.weights.pretrained import new_detector
 from kdet.weights.torchvision import published_detector
 from kdet.weights.transfer import with_classes
@@ -90,7 +90,7 @@ def open_weights(weights: StrPath | keras.Model | None, model: str) -> StrPath |
     """The detector that "coco" means for `model`, or a `.keras` file's. Others pass through."""
     if weights == "coco":
         if (file := cache_folder(COCO_CACHE) / f"{model}.keras").exists():
-            return _load_keras(file)
+            return load_keras(file)
         detector = published_detector(model)
         with replacing(file) as place:
             detector.save(place)
@@ -98,7 +98,7 @@ def open_weights(weights: StrPath | keras.Model | None, model: str) -> StrPath |
     is_file = not isinstance(weights, keras.Model | None) and str(weights).endswith(".keras")
     if not is_file:
         return weights
-    return _load_keras(local_file(str(weights)) if is_remote(weights) else Path(str(weights)))
+    return load_keras(local_file(str(weights)) if is_remote(weights) else Path(str(weights)))
 
 
 def load_model(model: Detector | StrPath) -> Detector:
@@ -111,19 +111,6 @@ def load_model(model: Detector | StrPath) -> Detector:
     path = Path(model)
     if path.is_dir():
         path /= "best.keras"
-    if not isinstance(loaded := _load_keras(path), Detector):
+    if not isinstance(loaded := load_keras(path), Detector):
         raise InputError(f"{path}: a Keras model, but not a kdet detector")
     return loaded
-
-
-def _load_keras(path: Path) -> keras.Model:
-    if not path.is_file():
-        raise InputError(f"{path}: no such model file")
-    if path.suffix != ".keras" or not zipfile.is_zipfile(path):
-        raise InputError(f"{path}: not a .keras model file, or a damaged one")
-    try:
-        return keras.saving.load_model(path, compile=False)
-    except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        cause = error.__context__ if isinstance(error.__context__, InputError) else error
-        reason = str(cause).splitlines()[0].partition("Full object config")[0]
-        raise InputError(f"{path}: cannot load the model: {reason}") from error

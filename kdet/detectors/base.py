@@ -15,6 +15,7 @@ from kdet.backend import compiling, cpu, distribution, processor
 from kdet.backend import precision as precisions
 from kdet.detectors.batch_checks import check_batch
 from kdet.detectors.multi_scale import SizeSwitch, resized, scaled_size
+from kdet.detectors.sizes import check_size
 from kdet.errors import InputError
 from kdet.ops.boxes import area, clip
 from kdet.ops.indexing import gather
@@ -25,7 +26,6 @@ from kdet.ops.types import PADDING, Batch, Tensor, images_of
 FORMAT_VERSION = 2  # version 1 named a dense detector's parts by its constructor's short options
 LIMITS: tuple[str, ...] = ("score_threshold", "report_threshold", "nms_threshold")
 LIMITS += ("max_detections", "max_candidates")
-MOST_DETECTIONS = 100_000
 
 # For each output of a layer: where it is, and what it is. For a class, that is its name, and for
 # anything else it is not a string.
@@ -124,6 +124,8 @@ class Detector(keras.Model):
         self.built = True
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.saved_settings:
+            check_size(name, value)
         super().__setattr__(name, value)
         if name in self.saved_settings and hasattr(self, "loss_means"):
             compiling.forget(self)

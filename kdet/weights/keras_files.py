@@ -50,15 +50,22 @@ def load_keras(path: Path) -> keras.Model:
 
 def _checked(entry: dict[str, Any]) -> dict[str, Any]:
     """One object of the config. kdet's own are checked before any constructor sees them."""
-    if str(entry.get("registered_name")).startswith("kdet>"):
-        settings = dict(entry["config"])
+    is_ours = str(entry.get("registered_name") or entry.get("class_name")).startswith("kdet>")
+    if is_ours and isinstance(settings := entry.get("config"), dict):
         for name, value in settings.items():
-            is_tuple = isinstance(value, dict) and value.get("class_name") == "__tuple__"
-            check_size(name, value["config"] if is_tuple else value)
-        for section in settings.get("sections", ()):
+            check_size(name, _plain(value))
+        for section in _plain(settings.get("sections", ())):
             if dict(section).get("level", 0) > MAX_LEVEL:
                 raise InputError(f"a backbone has no level {section['level']}")
     return entry
+
+
+def _plain(value: Any) -> Any:
+    """A list for Keras's form of a tuple or an array."""
+    kind = value.get("class_name") if isinstance(value, dict) else None
+    if kind == "__tuple__":
+        return value["config"]
+    return value["config"]["value"] if kind == "__numpy__" else value
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kdet.detectors.catalog import find_preset
+from kdet.detectors.sizes import MOST_DETECTIONS
 from kdet.errors import InputError
 from kdet.factory import load_model
 from kdet.storage.atomic import replacing
@@ -55,7 +56,7 @@ class TrainConfig(pydantic.BaseModel):
     weights: str = "imagenet"
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     tile: NonNegativeInt | tuple[PositiveInt, PositiveInt] | None = None
-    max_detections: PositiveInt | None = None
+    max_detections: Annotated[int, Field(gt=0, le=MOST_DETECTIONS)] | None = None
     box_loss: str | None = None
     box_weight: NonNegativeFloat | None = None
     fit_anchors: bool = True

@@ -70,9 +70,10 @@ class RegionDetector(MultiTaskDetector):
         }
 
     def keep_up_to(self, detections: int) -> None:
-        if detections > self.max_detections:
-            self.max_proposals = max(self.max_proposals, 2 * detections)
+        more = detections > self.max_detections
         super().keep_up_to(detections)
+        if more:
+            self.max_proposals = max(self.max_proposals, 2 * detections)
 
     def use_selective_search(self, side: int) -> None:
         if self.tile:

@@ -140,6 +140,7 @@ def test_sgd_decays_as_strongly_as_the_papers_l2():
     [
         ("epoch: 3", r"c\.yaml: epoch: unknown setting"),
         ("epochs: 0", r"c\.yaml: epochs: .*greater than 0"),
+        ("max_detections: 2000000000", r"c\.yaml: max_detections: .*equal to 100000"),
         ("- epochs", r"c\.yaml: expected"),
         ("format_version: 2", r"c\.yaml: format_version"),
         ("drop_steps: [5]", "schedule: steps"),
