@@ -50,7 +50,7 @@ def steps_around_the_network(model: kdet.Detector, paths: list[Path]) -> dict[st
 
     @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
     def prepare(encoded: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return letterbox(decode_in_graph(encoded), model.image_size, model.resize)
+        return letterbox(decode_in_graph(encoded).pixels, model.image_size, model.resize)
 
     steps = {
         f"{path.stem}: decode and resize": partial(prepare, tf.constant(path.read_bytes()))

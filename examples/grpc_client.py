@@ -22,6 +22,8 @@ with grpc.insecure_channel(address) as channel:
             outputs = service.Predict(request, timeout=60).outputs
         except grpc.RpcError as error:
             sys.exit(f"{path}: {error.details()}")
+        if "error" in outputs and (reason := tf.make_ndarray(outputs["error"])[0]):
+            sys.exit(f"{path}: {reason.decode()}")  # the server could not decode this file
         boxes, names, scores, count = (
             tf.make_ndarray(outputs[key])[0] for key in ("boxes", "class_names", "scores", "count")
         )

@@ -23,6 +23,8 @@ for path in paths:
         sys.exit(f"{path}: {error.read().decode()}")
     except urllib.error.URLError as error:
         sys.exit(f"{address}: {error.reason}")
+    if found.get("error"):  # the server could not decode this file
+        sys.exit(f"{path}: {found['error']}")
     detections = [
         {"box": found["boxes"][n], "label": found["class_names"][n], "score": found["scores"][n]}
         for n in range(found["count"])

@@ -1,1 +1,1 @@
-"""A module for each export format. `export.py` has the table of them."""
+"""A module for each export format. `export.py` numbers the versions."""

@@ -1,55 +1,76 @@
 """The functions that a SavedModel serves, from images to boxes in each image's own pixels."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from kdet.detectors.base import Detector
-from kdet.pipelines.images.decoding import checked, decode_in_graph
+from kdet.ops.types import PADDING
+from kdet.pipelines.images.decoding import ERRORS, decode_in_graph, size_error
 from kdet.pipelines.images.letterbox import Letterboxed, letterbox, per_corner
-from kdet.pipelines.images.pillow_files import MAX_PIXELS, TOO_LARGE
 from kdet.pipelines.inference.postprocess import final_detections
+from kdet.pipelines.inference.served import Thresholds
 
 Tensors = dict[str, tf.Tensor]
 
+SIGNATURES = ("serving_default", "pixels", "object_detection")
 
-def signatures(model: Detector) -> dict[str, Any]:
-    """A `tf.function` for each signature. They share one trace of the network."""
+
+def served_functions(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
+    """A `tf.function` for each of `SIGNATURES`, and "long_list", which is `serving_default`
+    before its cut. They share one trace of the network."""
     names = [*model.class_names, ""]  # the last is for padding
     more = [tf.TensorSpec([None, None, 4], tf.float32, "proposals")] if model.search_size else []
     fitted = Letterboxed(
         tf.TensorSpec([None, *model.image_size, 3], tf.uint8), *[tf.TensorSpec([None, 2])] * 2
     )
+    row_types = Letterboxed(tf.uint8, tf.float32, tf.float32)
+    files = tf.TensorSpec([None], tf.string, "image_bytes")
 
     def taking(images: Any) -> Any:
         return tf.function(input_signature=[images, *more], autograph=False)
 
-    def letterboxed(read: Callable[[tf.Tensor], tf.Tensor], batch: tf.Tensor) -> Letterboxed:
-        return tf.map_fn(
-            lambda item: letterbox(read(item), model.image_size, model.resize),
-            batch,
-            fn_output_signature=Letterboxed(tf.uint8, tf.float32, tf.float32),
-        )
+    def from_file(file: tf.Tensor) -> tuple[Letterboxed, tf.Tensor]:
+        image, error = decode_in_graph(file)
+        # A loop's results may lie on a GPU, which cannot hold strings.
+        code = tf.argmax(tf.cast(tf.equal(error, ERRORS), tf.int32))
+        return letterbox(image, model.image_size, model.resize), code
+
+    def from_pixels(image: tf.Tensor) -> Letterboxed:
+        return letterbox(_within_limits(image), model.image_size, model.resize)
+
+    def reported(found: Tensors) -> Tensors:
+        if thresholds.report_threshold is not None:
+            found = _only(found, found["scores"] > thresholds.report_threshold)
+        return {**found, "class_names": tf.gather(names, found["labels"] % len(names))}
 
     @taking(fitted)
     def detect(images: Letterboxed, *proposals: tf.Tensor) -> Tensors:
         inputs = images.inputs(*(_padded(model, images, boxes) for boxes in proposals))
-        limits = (model.score_threshold, model.nms_threshold, model.max_detections)
-        found = final_detections(model.shortlist(inputs), images.extent, images.size, *limits)
-        return {**found, "class_names": tf.gather(names, found["labels"] % len(names))}
+        limits = (thresholds.score_threshold, thresholds.nms_threshold, model.max_detections)
+        return final_detections(model.shortlist(inputs), images.extent, images.size, *limits)
 
-    @taking(tf.TensorSpec([None], tf.string, "image_bytes"))
+    @taking(tf.TensorSpec([None, None, None, 3], tf.uint8))
+    def detect_in_pixels(images: tf.Tensor, *proposals: tf.Tensor) -> Tensors:
+        return detect(tf.map_fn(from_pixels, images, fn_output_signature=row_types), *proposals)
+
+    @taking(files)
+    def long_list(image_bytes: tf.Tensor, *proposals: tf.Tensor) -> Tensors:
+        images, codes = tf.map_fn(from_file, image_bytes, fn_output_signature=(row_types, tf.int64))
+        found = _only(detect(images, *proposals), tf.equal(codes, 0)[:, None])
+        return {**found, "error": tf.gather(ERRORS, codes)}
+
+    @taking(files)
     def serving_default(image_bytes: tf.Tensor, *proposals: tf.Tensor) -> Tensors:
-        return detect(letterboxed(decode_in_graph, image_bytes), *proposals)
+        return reported(long_list(image_bytes, *proposals))
 
     @taking(tf.TensorSpec([None, None, None, 3], tf.uint8, "images"))
     def pixels(images: tf.Tensor, *proposals: tf.Tensor) -> Tensors:
-        return detect(letterboxed(_within_limits, images), *proposals)
+        return reported(detect_in_pixels(images, *proposals))
 
     @taking(tf.TensorSpec([None, None, None, 3], tf.uint8, "input_tensor"))
     def object_detection(input_tensor: tf.Tensor, *proposals: tf.Tensor) -> Tensors:
-        found = pixels(input_tensor, *proposals)
+        found = detect_in_pixels(input_tensor, *proposals)
         size = tf.cast(tf.shape(input_tensor)[1:3], tf.float32)
         return {
             "detection_boxes": tf.gather(found["boxes"] / per_corner(size), [1, 0, 3, 2], axis=-1),
@@ -58,18 +79,35 @@ def signatures(model: Detector) -> dict[str, Any]:
             "num_detections": tf.cast(found["count"], tf.float32),
         }
 
-    return {f.__name__: f for f in (serving_default, pixels, object_detection)}
+    return {f.__name__: f for f in (serving_default, pixels, object_detection, long_list)}
+
+
+def _only(found: Tensors, keep: tf.Tensor) -> Tensors:
+    """Turn the other detections into padding. `keep` [B, D] holds for the first few of each row."""
+    keep &= found["labels"] >= 0
+    return found | {
+        "boxes": tf.where(keep[..., None], found["boxes"], 0.0),
+        "scores": tf.where(keep, found["scores"], 0.0),
+        "labels": tf.where(keep, found["labels"], PADDING),
+        "count": tf.reduce_sum(tf.cast(keep, tf.int32), axis=1),
+    }
+
+
+def _checked(value: tf.Tensor, condition: tf.Tensor, message: tf.Tensor | str) -> tf.Tensor:
+    """Pass `value` on, but make the graph fail with `message` unless `condition` holds."""
+    with tf.control_dependencies([tf.Assert(condition, [message])]):
+        return tf.identity(value)
 
 
 def _within_limits(image: tf.Tensor) -> tf.Tensor:
-    count = tf.size(image, tf.int64) // 3
-    image = checked(image, count > 0, "the image has no pixels")
-    return checked(image, count <= MAX_PIXELS, TOO_LARGE)
+    image = _checked(image, tf.size(image, tf.int64) > 0, "the image has no pixels")
+    error = size_error(tf.shape(image)[:2])
+    return _checked(image, tf.equal(error, ""), error)
 
 
 def _padded(model: Detector, images: Letterboxed, boxes: tf.Tensor) -> tf.Tensor:
     most, (rows, count, _) = model.max_proposals, tf.unstack(tf.shape(boxes))
     one_each = tf.equal(rows, tf.shape(images.size)[0])
-    boxes = checked(boxes, one_each, "proposals must have one row for each image")
-    boxes = checked(boxes, count <= most, f"this model takes at most {most} proposals")
+    boxes = _checked(boxes, one_each, "proposals must have one row for each image")
+    boxes = _checked(boxes, count <= most, f"this model takes at most {most} proposals")
     return tf.ensure_shape(tf.pad(boxes, [[0, 0], [0, most - count], [0, 0]]), [None, most, 4])

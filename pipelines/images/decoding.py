@@ -6,6 +6,7 @@ Training, evaluation, prediction and the SavedModel all get their pixels here.
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +14,9 @@ import tensorflow as tf
 from kdet.errors import InputError
 from kdet.pipelines.images.pillow_files import (
     MAX_PIXELS,
+    MAX_SIDE,
     TOO_LARGE,
+    TOO_LONG,
     open_image,
     orientation,
     stored_pixels,
@@ -21,9 +24,11 @@ from kdet.pipelines.images.pillow_files import (
 from kdet.storage.reading import FileError, read_bytes
 
 UNREADABLE = (
-    "kdet: image_bytes must be a JPEG, PNG, GIF, still WebP, or uncompressed BMP of 8, 24 or 32 "
-    "bits; convert TIFF and other formats to PNG"
+    "image_bytes must be a JPEG, PNG, GIF, still WebP, or uncompressed BMP of 8, 24 or 32 bits; "
+    "convert TIFF and other formats to PNG"
 )
+DAMAGED = "the image is truncated or damaged"
+ERRORS = ("", DAMAGED, UNREADABLE, TOO_LARGE, TOO_LONG)
 
 _PNG, _EXIF = b"\x89PNG", b"Exif\0\0"
 _BGRA_MASKS = bytes.fromhex("0000ff00 00ff0000 ff00")
@@ -37,6 +42,13 @@ _DECODING_ERRORS = (
     FileError,
 )
 
+Decoder = Callable[[tf.Tensor], tf.Tensor]  # from a file's bytes
+
+
+class Decoded(NamedTuple):
+    pixels: tf.Tensor  # upright RGB [h, w, 3], or one black pixel if there is an error
+    error: tf.Tensor  # one of `ERRORS`
+
 
 def decode(encoded: tf.Tensor) -> tf.Tensor:
     """Upright RGB [h, w, 3] from the bytes of an image file. It may call Pillow."""
@@ -46,54 +58,100 @@ def decode(encoded: tf.Tensor) -> tf.Tensor:
         pixels, turn = tf.numpy_function(_pillow, [encoded], [tf.uint8, tf.int32], stateful=False)
         return _turned(tf.ensure_shape(pixels, [None, None, 3]), tf.ensure_shape(turn, []))
 
-    return _decode(encoded, through_pillow)
+    return _decode(encoded, lambda decoder: decoder(encoded), through_pillow)
 
 
-def decode_in_graph(encoded: tf.Tensor) -> tf.Tensor:
-    """`decode` in stock operations alone, for a SavedModel. What they cannot read is refused."""
-    encoded = checked(encoded, _stated_pixels(encoded) <= MAX_PIXELS, TOO_LARGE)
-    return _decode(encoded, lambda: _decode_bmp_or_gif(encoded))
+def decode_in_graph(encoded: tf.Tensor) -> Decoded:
+    """`decode` in stock operations alone, for a SavedModel. No file makes it fail."""
+    nothing = np.zeros((0, 0, 3), "uint8")
+
+    def run(decoder: Decoder) -> tf.Tensor:
+        return _attempted(decoder, encoded, nothing)
+
+    def read() -> tf.Tensor:
+        return _decode(encoded, run, lambda: _decode_bmp_or_gif(encoded, run))
+
+    error = _refusal(encoded)
+    is_refused = tf.not_equal(error, "")
+    pixels = tf.cond(is_refused, lambda: tf.constant(nothing), read)
+    return tf.cond(
+        tf.size(pixels) > 0,
+        lambda: Decoded(pixels, error),
+        lambda: Decoded(tf.zeros((1, 1, 3), tf.uint8), tf.where(is_refused, error, DAMAGED)),
+    )
 
 
-def checked(value: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
-    """Pass `value` on, but make the graph fail with `message` unless `condition` holds."""
-    with tf.control_dependencies([tf.Assert(condition, [message])]):
-        return tf.identity(value)
+def size_error(sides: tf.Tensor) -> tf.Tensor:
+    """Why an image of these two sides is refused, or ""."""
+    sides = tf.cast(sides, tf.float64)  # a PNG's could overflow an integer
+    too_long = tf.where(tf.reduce_max(sides) > MAX_SIDE, TOO_LONG, "")
+    return tf.where(tf.reduce_prod(sides) > MAX_PIXELS, TOO_LARGE, too_long)
 
 
-def _decode(encoded: tf.Tensor, otherwise: Callable[[], tf.Tensor]) -> tf.Tensor:
+def _attempted(decoder: Decoder, encoded: tf.Tensor, fallback: np.ndarray) -> tf.Tensor:
+    """`decoder(encoded)`, or `fallback` if that fails. Only tf.data can catch an error in a graph.
+
+    It sets the function up anew in each call, so that is quick only for a few operations.
+    """
+    with tf.device("CPU"):
+        files = tf.data.Dataset.from_tensors(encoded)
+        results = files.map(tf.autograph.experimental.do_not_convert(decoder)).ignore_errors()
+        results = results.concatenate(tf.data.Dataset.from_tensors(fallback))
+        return results.take(1).get_single_element()
+
+
+def _refusal(encoded: tf.Tensor) -> tf.Tensor:
+    """Why the graph will not decode this file, from its header alone, or ""."""
+    head, sides = _bytes(encoded, 0, 64), _stated_sides(encoded)
+    plain = _has(head, 30, b"\0") | _has(head, 54, _BGRA_MASKS)
+    bmp = _has(head, 0, b"BM") & (head[14] >= 40) & plain & _is_any(head[28], 8, 24, 32)
+    known = tf.io.is_jpeg(encoded) | _has(head, 0, _PNG) | _is_still_webp(head)
+    known |= bmp | _has(head, 0, b"GIF8")
+    error = tf.where(tf.reduce_min(sides) > 0, size_error(sides), DAMAGED)
+    return tf.where(known, error, UNREADABLE)
+
+
+def _decode(
+    encoded: tf.Tensor, run: Callable[[Decoder], tf.Tensor], otherwise: Callable[[], tf.Tensor]
+) -> tf.Tensor:
+    """`run` applies a decoder to `encoded`."""
+
     def jpeg() -> tf.Tensor:
         # The default method is less exact, and gives other pixels than Pillow and OpenCV do.
-        image = tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
+        image = run(lambda file: tf.io.decode_jpeg(file, 3, dct_method="INTEGER_ACCURATE"))
         return _turned(image, _orientation(tf.strings.substr(encoded, 0, _JPEG_HEAD), _EXIF))
 
     def png() -> tf.Tensor:
-        return _turned(tf.io.decode_png(encoded, channels=3), _orientation(encoded, b"eXIf"))
+        image = run(lambda file: tf.io.decode_png(file, 3))
+        return _turned(image, _orientation(encoded, b"eXIf"))
 
     def webp() -> tf.Tensor:
         # TensorFlow decodes a WebP only to the number of channels that the file has.
-        return _turned(_decode_any(encoded, 0), _orientation(encoded, b"EXIF", skip=4))
+        image = run(lambda file: _decode_any(file, 0))
+        return _turned(image, _orientation(encoded, b"EXIF", skip=4))
 
     def other() -> tf.Tensor:
         head = _bytes(encoded, 0, 32)
-        animated = _has(head, 12, b"VP8X") & (tf.bitwise.bitwise_and(head[20], 2) > 0)
-        kinds = [(_has(head, 0, _PNG), png), (_has(head, 8, b"WEBP") & ~animated, webp)]
-        return tf.case(kinds, otherwise)
+        return tf.case([(_has(head, 0, _PNG), png), (_is_still_webp(head), webp)], otherwise)
 
     return tf.ensure_shape(tf.cond(tf.io.is_jpeg(encoded), jpeg, other), [None, None, 3])
 
 
-def _decode_bmp_or_gif(encoded: tf.Tensor) -> tf.Tensor:
-    head = _bytes(encoded, 0, 64)
-    plain = _has(head, 30, b"\0") | _has(head, 54, _BGRA_MASKS)
-    bmp = _has(head, 0, b"BM") & (head[14] >= 40) & plain & _is_any(head[28], 8, 24, 32)
-    encoded = checked(encoded, bmp | _has(head, 0, b"GIF8"), UNREADABLE)
+def _is_still_webp(head: tf.Tensor) -> tf.Tensor:
+    animated = _has(head, 12, b"VP8X") & (tf.bitwise.bitwise_and(head[20], 2) > 0)
+    return _has(head, 0, b"RIFF") & _has(head, 8, b"WEBP") & ~animated
+
+
+def _decode_bmp_or_gif(encoded: tf.Tensor, run: Callable[[Decoder], tf.Tensor]) -> tf.Tensor:
+    head = _bytes(encoded, 0, 32)
 
     def indexed() -> tf.Tensor:  # TensorFlow skips the palette
         palette = tf.reshape(_bytes(encoded, 14 + tf.cast(head[14], tf.int32), 1024), [256, 4])
-        return tf.gather(palette[:, 2::-1], tf.cast(_decode_any(encoded, 0)[..., 0], tf.int32))
+        indices = run(lambda file: _decode_any(file, 0))[..., 0]
+        return tf.gather(palette[:, 2::-1], tf.cast(indices, tf.int32))
 
-    return tf.cond(bmp & tf.equal(head[28], 8), indexed, lambda: _decode_any(encoded, 3))
+    has_palette = _has(head, 0, b"BM") & tf.equal(head[28], 8)
+    return tf.cond(has_palette, indexed, lambda: run(lambda file: _decode_any(file, 3)))
 
 
 def _decode_any(encoded: tf.Tensor, channels: int) -> tf.Tensor:
@@ -115,8 +173,8 @@ def _bytes(text: tf.Tensor, start: tf.Tensor | int, count: int) -> tf.Tensor:
     return tf.io.decode_raw(tf.strings.substr(text, start, count), tf.uint8, fixed_length=count)
 
 
-def _stated_pixels(encoded: tf.Tensor) -> tf.Tensor:
-    """Width times height, from the header alone. 0 for a format that the graph does not read."""
+def _stated_sides(encoded: tf.Tensor) -> tf.Tensor:
+    """The two sides, in either order, from the header alone. 0 if the graph cannot read it."""
 
     def from_first_bytes() -> tf.Tensor:
         head = _bytes(encoded, 0, 32)
@@ -139,10 +197,10 @@ def _stated_pixels(encoded: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.stack([*kinds.values()])[is_kind], axis=0)
 
     def from_jpeg() -> tf.Tensor:
-        return tf.image.extract_jpeg_shape(encoded, tf.int64)[:2]
+        unknown = np.zeros(2, "int64")
+        return _attempted(lambda f: tf.io.extract_jpeg_shape(f, tf.int64)[:2], encoded, unknown)
 
-    stated = tf.cond(tf.io.is_jpeg(encoded), from_jpeg, from_first_bytes)
-    return tf.reduce_prod(tf.cast(stated, tf.float64))  # a PNG's could overflow an integer
+    return tf.cond(tf.io.is_jpeg(encoded), from_jpeg, from_first_bytes)
 
 
 def _turned(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
@@ -202,7 +260,7 @@ def naming_bad_images(paths: Iterable[Path]) -> Iterator[None]:
             try:
                 decode(tf.io.read_file(str(path)))
             except (tf.errors.OpError, FileError) as error:
-                raise InputError(f"{path}: the image is truncated or damaged") from error
+                raise InputError(f"{path}: {DAMAGED}") from error
         raise
 
 

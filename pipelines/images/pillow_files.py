@@ -15,6 +15,8 @@ from kdet.storage.reading import FileError, reading
 
 MAX_PIXELS = 160_000_000  # TensorFlow's JPEG decoder stops at 179 million
 TOO_LARGE = f"the image has more than the limit of {MAX_PIXELS // 10**6} megapixels"
+MAX_SIDE = 100_000  # resizing takes memory for each row and column, however thin the image is
+TOO_LONG = f"the image has a side of more than the limit of {MAX_SIDE:,} pixels"
 
 # Pillow knows more formats, but they include EPS, which it reads by running the file as a program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
@@ -44,6 +46,8 @@ def open_image(path: Path, encoded: bytes | None = None) -> Iterator[ImageFile.I
         with image:
             if image.width * image.height > MAX_PIXELS:
                 raise FileError(path, TOO_LARGE)
+            if max(image.size) > MAX_SIDE:
+                raise FileError(path, TOO_LONG)
             if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
                 cause = "signed or 32-bit pixels have no set range; save 8 or 16 bits"
                 raise FileError(path, cause)

@@ -6,6 +6,7 @@ from pathlib import Path
 from kdet.backend.gpu import set_up_devices
 from kdet.backend.precision import resolved
 from kdet.detectors.base import Detector
+from kdet.detectors.sizes import check_size
 from kdet.errors import InputError
 from kdet.factory import load_model
 from kdet.pipelines.inference.served import DESCRIPTION, ServedModel, versions
@@ -36,6 +37,7 @@ def adjusted(
     """`model` as it is, or opened and given those settings."""
     if max_detections is None and precision is None and iou is None:
         return model
+    check_size("max_detections", max_detections)
     if isinstance(opened := open_model(model), ServedModel):
         raise InputError(
             "an export's cap on detections, its NMS and its precision are part of its graph"

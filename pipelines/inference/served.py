@@ -4,29 +4,54 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from kdet.detectors.base import Detector
+from kdet.detectors.sizes import check_size
 from kdet.errors import InputError
 from kdet.evaluation.types import Detections
+from kdet.pipelines.images.decoding import DAMAGED
+from kdet.pipelines.inference.graph_check import check_graph
 from kdet.pipelines.inference.postprocess import unpadded
 from kdet.storage.reading import FileError, read_text, reading
 
-FORMAT_VERSION = 1
+# Version 1 had `trained_on` and no `report_threshold`, and `serving_default` gave the long list.
+FORMAT_VERSION = 2
 DESCRIPTION = "assets.extra/kdet.json"
+
+_INCOMPLETE = "the export is incomplete or damaged"
+_LOADING_ERRORS = (
+    *(OSError, LookupError, ValueError, TypeError, AttributeError),
+    *(DecodeError, tf.errors.OpError),
+)
+
+
+class Thresholds(NamedTuple):
+    """Those of an export's graph, which may differ from the detector's."""
+
+    score_threshold: float  # of the long list, so nothing below it can be had
+    report_threshold: float | None  # where `serving_default` and `pixels` cut that list
+    nms_threshold: float
+
+
+_COPIED = (
+    *("name", "class_names", "image_size", "max_detections"),
+    *("parents", "search_size", "max_proposals"),
+)
 
 
 class ServedModel:
-    """One version of an export. Its attributes are those of the detector that it came from."""
+    """One version of an export, with its `Thresholds` and the attributes of its detector."""
 
     name: str
     class_names: list[str]
     image_size: list[int]
-    score_threshold: float  # part of the graph, so nothing below it can be had
+    score_threshold: float
+    report_threshold: float | None
     nms_threshold: float
     max_detections: int
     parents: Sequence[int]
@@ -34,33 +59,46 @@ class ServedModel:
     max_proposals: int
     trained_on: str
     tile = None
-    report_threshold = None
 
     def __init__(self, folder: Path) -> None:
         if not (file := folder / DESCRIPTION).exists():
             raise FileError(folder, "not a SavedModel that kdet exported")
         with reading(file, "JSON"):
-            description = json.loads(read_text(file))
+            description = {"trained_on": "", "report_threshold": None} | json.loads(read_text(file))
             if (version := description["format_version"]) > FORMAT_VERSION:
                 raise FileError(folder, f"has format version {version}; upgrade kdet to open it")
-            vars(self).update({key: description[key] for key in ServedModel.__annotations__})
+            for key in (*_COPIED, *Thresholds._fields, "trained_on"):
+                check_size(key, description[key])
+                setattr(self, key, description[key])
+        if not (folder / "saved_model.pb").exists():
+            raise FileError(folder, _INCOMPLETE)
         try:
+            check_graph(folder)
             self._loaded = tf.saved_model.load(str(folder))  # owns the variables
             self._serve = self._loaded.signatures["serving_default"]
-        except (OSError, KeyError, IndexError, ValueError, DecodeError, tf.errors.OpError) as error:
-            raise FileError(folder, "the export is incomplete or damaged") from error
+            self._long_list = self._loaded.long_list if version > 1 else None
+        except InputError:
+            raise
+        except _LOADING_ERRORS as error:
+            raise FileError(folder, _INCOMPLETE) from error
 
     def detect(
         self, encoded: Sequence[bytes], proposals: np.ndarray | None = None
     ) -> list[Detections]:
-        """From image files' bytes, and if needed `proposals` [B, P, 4] in their own pixels."""
+        """All above `score_threshold`, whatever the export's cut.
+
+        From image files' bytes, and if needed `proposals` [B, P, 4] in their own pixels.
+        """
         inputs = {"image_bytes": tf.constant(list(encoded), tf.string)}
         if proposals is not None:
             inputs["proposals"] = tf.constant(np.asarray(proposals, "float32"))
         try:
-            found = self._serve(**inputs)
+            found = self._long_list(*inputs.values()) if self._long_list else self._serve(**inputs)
         except tf.errors.InvalidArgumentError as error:
             raise InputError(_reason(error.message)) from error
+        for file, refusal in zip(encoded, found.get("error", ()), strict=False):
+            if reason := refusal.numpy().decode(errors="replace"):
+                raise InputError(_damage(file) if reason == DAMAGED else reason)
         return unpadded(found)
 
 
@@ -69,12 +107,22 @@ def _reason(message: str) -> str:
     if ours := re.search(r"assertion failed: \[(?:kdet: )?(.*?)\]", message):
         return ours[1]
     cause = re.search(r"(.*)\n\s*\[\[", message)
-    return f"the image is truncated or damaged ({(cause[1] if cause else message).strip()})"
+    return f"{DAMAGED} ({(cause[1] if cause else message).strip()})"
 
 
-def describe(model: Detector) -> dict[str, Any]:
+def _damage(file: bytes) -> str:
+    """With the decoder's own words, which the graph loses as it catches the error."""
+    try:
+        with tf.device("CPU"):
+            tf.io.decode_image(file, expand_animations=False)
+    except tf.errors.OpError as error:
+        return _reason(re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message))
+    return DAMAGED
+
+
+def describe(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
     """The content of `DESCRIPTION`."""
-    attributes = {key: getattr(model, key) for key in ServedModel.__annotations__}
+    attributes = {key: getattr(model, key) for key in _COPIED} | thresholds._asdict()
     attributes |= {"parents": [*map(int, model.parents)], "needs_proposals": model.search_size > 0}
     return {"format_version": FORMAT_VERSION, **attributes}
 

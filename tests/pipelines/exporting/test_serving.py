@@ -26,7 +26,7 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 import kdet
 from kdet.evaluation.types import Detections
-from kdet.pipelines.images.decoding import _stated_pixels
+from kdet.pipelines.images.decoding import _stated_sides
 from kdet.pipelines.inference.opening import open_model
 from tests.helpers import cpp_loader
 from tests.helpers.commands import refusal
@@ -93,8 +93,9 @@ def warmup_requests(version):
 def test_every_signature_and_warmup_request_in_the_cpp_loader(model, version):
     requests = [("pixels", {"images": PIXELS}), ("object_detection", {"input_tensor": PIXELS})]
     requests += [("pixels", {"images": PIXELS[:, :0]})]
+    requests += [("pixels", {"images": np.zeros((1, 1, 100_001, 3), "uint8")})]
     warmup = warmup_requests(version)
-    pixels, api, empty, *warmed = cpp_loader.run(version, requests + warmup)
+    pixels, api, empty, long, *warmed = cpp_loader.run(version, requests + warmup)
 
     predictions = kdet.predict(model, PIXELS, 0.0)
     assert_matches(unpadded(pixels), predictions)
@@ -109,8 +110,32 @@ def test_every_signature_and_warmup_request_in_the_cpp_loader(model, version):
     assert converted["count"].min() > 0
     assert_matches(unpadded(converted), predictions)
     assert "the image has no pixels" in empty
+    assert "a side of more than the limit" in long
     assert [name for name, _ in warmup] == ["serving_default", "pixels", "object_detection"]
     assert all(len(values) == 1 for outputs in warmed for values in outputs.values())
+
+
+@pytest.mark.slow
+def test_an_undecodable_file_marks_its_own_row_in_the_cpp_loader(version, paths, expected):
+    first, second, third = (path.read_bytes() for path in paths)
+    bad = [third[:30], third[:-3000], first[:50], b"", encoded("PNG", (100_001, 1))]
+    files = np.array([first, *bad, second, third], object)
+    (found,) = cpp_loader.run(version, [("serving_default", {"image_bytes": files})])
+
+    good = [0, 6, 7]
+    assert_matches(unpadded({key: rows[good] for key, rows in found.items()}), expected)
+    assert found["count"][good].min() > 0 and found["error"][good].tolist() == [b""] * 3
+    assert found["error"][1:4].tolist() == [b"the image is truncated or damaged"] * 3
+    assert b"must be a JPEG" in found["error"][4] and b"100,000 pixels" in found["error"][5]
+    for key, padding in {"count": 0, "boxes": 0, "scores": 0, "labels": -1}.items():
+        assert_array_equal(found[key][1:6], padding)
+    assert set(found["class_names"][1:6].flat) == {b""}
+
+
+def test_predict_names_the_file_that_an_export_cannot_decode(served, paths, tmp_path):
+    (path := tmp_path / "cut.jpg").write_bytes(paths[2].read_bytes()[:-3000])
+    with pytest.raises(kdet.InputError, match=r"cut.jpg: the image is truncated or damaged \("):
+        kdet.predict(served, path)
 
 
 def test_the_graph_suits_a_server(model, version):
@@ -127,13 +152,15 @@ def test_the_graph_suits_a_server(model, version):
     stored = tf.train.list_variables(str(version / "variables/variables"))
     assert sum(np.prod(shape) for _, shape in stored if shape) == model.network.count_params()
     for file in (path for path in version.rglob("*") if path.is_file()):
-        assert not any(text in file.read_bytes() for text in (b"private-folder", bytes(ROOT)))
+        private = (b"private-folder", bytes(ROOT), b"0123456789ab", b"trained_on")
+        assert not any(text in file.read_bytes() for text in private)
 
 
 def test_an_export_opens_as_a_model(model, version, served, paths, expected):
     assert version.name == "10"  # which sorts before 9 as text
-    for key in ("name", "class_names", "score_threshold", "nms_threshold", "trained_on", "tile"):
+    for key in ("name", "class_names", "score_threshold", "nms_threshold", "tile"):
         assert getattr(served, key) == getattr(model, key)
+    assert (served.trained_on, served.report_threshold) == ("", None)
     assert (served.max_detections, served.search_size, served.parents) == (20, False, [])
     assert_matches(served.detect([path.read_bytes() for path in paths], None), expected)
     assert open_model(served) is served and open_model(model) is model
@@ -148,7 +175,8 @@ def test_python_clients_of_the_object_detection_api_call_the_model(model, served
 def test_an_export_with_proposals(tmp_path, paths):
     model = build("fast-rcnn", max_proposals=12, search_size=48, score_threshold=0.0)
     served = open_model(version := kdet.export(model, tmp_path))
-    assert (served.search_size, served.max_proposals, served.search_size) == (True, 12, 48)
+    assert (served.max_proposals, served.search_size) == (12, 48)
+    assert json.loads((version / "assets.extra/kdet.json").read_text())["needs_proposals"] is True
     files, proposals = [path.read_bytes() for path in paths], kdet.propose(model, paths)
     assert_matches(served.detect(files, proposals), kdet.predict(model, paths, 0.0))
     with pytest.raises(kdet.InputError, match=r"^proposals must have one row for each image$"):
@@ -166,6 +194,7 @@ def test_refused_images_give_one_message(served):
     huge = jpeg[:size] + struct.pack(">HH", 13_000, 13_000) + jpeg[size + 4 :]
     for data, message in [
         (huge, "the image has more than the limit of 160 megapixels"),
+        (encoded("PNG", (100_001, 1)), "the image has a side of more than .* 100,000 pixels"),
         (encoded("TIFF"), "image_bytes must be a JPEG, .* to PNG"),
         (jpeg[:30], r"the image is truncated or damaged \(.{9,90}\)"),
         (encoded("PNG")[:50], r"the image is truncated or damaged \(.{9,90}\)"),
@@ -180,7 +209,7 @@ def test_the_size_of_every_format_is_read_from_its_header():
     files += [encoded("WEBP", size, lossless=True), encoded("WEBP", size, "RGBA")]
     files += [files[3][:22] + struct.pack("<i", -size[1]) + files[3][26:]]
     assert {data[12:16] for data in files[4:7]} == {b"VP8 ", b"VP8L", b"VP8X"}
-    assert_array_equal([_stated_pixels(tf.constant(data)) for data in files], 4099 * 261)
+    assert [sorted(_stated_sides(tf.constant(data))) for data in files] == [[261, 4099]] * 8
 
 
 def test_what_is_not_a_whole_export_is_refused(version, tmp_path):
@@ -219,7 +248,7 @@ def test_a_tiled_model_is_refused_and_a_failed_export_leaves_nothing(model, tmp_
 
 @pytest.fixture
 def client(paths, monkeypatch, capsys):
-    def run(kind, address):
+    def run(kind, address, paths=paths):
         monkeypatch.setattr("sys.argv", ["", address, "detector", *map(str, paths)])
         runpy.run_path(ROOT / f"examples/{kind}_client.py")
         lines = [json.loads(line)["detections"] for line in capsys.readouterr().out.splitlines()]
@@ -248,6 +277,9 @@ def test_the_example_clients_with_the_transport_replaced(served, client, expecte
     monkeypatch.setattr("grpc.insecure_channel", lambda address: nullcontext(channel))
     assert_matches(client("rest", "unused"), expected)
     assert_matches(client("grpc", "unused"), expected)
+    for kind in ("rest", "grpc"):
+        with pytest.raises(SystemExit, match=r"batching.config: image_bytes must be a JPEG"):
+            client(kind, "unused", [BATCHING])
 
 
 @pytest.mark.skipif(

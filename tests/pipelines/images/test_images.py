@@ -1,6 +1,7 @@
 """Every kind of image gives Pillow's upright pixels: on the host, in the graph and in the scan."""
 
 import io
+import re
 import struct
 import zlib
 
@@ -11,9 +12,9 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 
-from kdet import load_dataset
+from kdet import InputError, load_dataset
 from kdet.pipelines.datasets.scan import scan_images
-from kdet.pipelines.images.decoding import decode, decode_in_graph
+from kdet.pipelines.images.decoding import decode, decode_in_graph, pixels_of
 from kdet.pipelines.images.pillow_files import upright_size
 from tests.helpers.datasets import example, write, write_voc
 
@@ -58,10 +59,10 @@ def assert_reads(served, tmp_path):
         assert scan_images([path], tmp_path)[path][:3] == ("", *expected.shape[:2])
         assert_allclose(pixels := on_host(data), expected.astype(int), atol=1)
         if in_graph:
-            assert_array_equal(served(data), pixels)
+            assert_array_equal((decoded := served(data)).pixels, pixels)
+            assert decoded.error == ""
         else:
-            with pytest.raises(tf.errors.InvalidArgumentError, match=r"convert TIFF .* to PNG"):
-                served(data)
+            assert re.search(rb"convert TIFF .* to PNG", served(data).error.numpy())
 
     return check
 
@@ -128,14 +129,48 @@ def test_unusual_exif(assert_reads):
     assert_reads(png[:33] + chunk(b"eXIf", b"nonsense") + png[33:], RAMP)
 
 
-def test_the_graph_refuses_an_image_past_the_limit_and_what_is_no_image(served):
+def png_stating(width, height):
     png = encoded(Image.fromarray(RAMP), "PNG")
-    huge = png[:8] + chunk(b"IHDR", struct.pack(">II", 20_000, 10_000) + png[24:29]) + png[33:]
-    with pytest.raises(tf.errors.InvalidArgumentError, match="160 megapixels"):
-        served(huge)
+    return png[:8] + chunk(b"IHDR", struct.pack(">II", width, height) + png[24:29]) + png[33:]
+
+
+def test_the_graph_refuses_an_image_past_the_limit_and_what_is_no_image(served):
+    assert b"160 megapixels" in served(png_stating(20_000, 10_000)).error.numpy()
     for data in (b"", b"text"):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="must be a JPEG"):
-            served(data)
+        assert b"must be a JPEG" in served(data).error.numpy()
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("size", [(159_000_000, 1), (1, 159_000_000), (100_001, 1)])
+def test_a_side_past_the_limit_is_refused_from_the_header(size, served, tmp_path):
+    message = "the image has a side of more than the limit of 100,000 pixels"
+    (path := tmp_path / "a.png").write_bytes(data := png_stating(*size))
+    assert served(data).error == message
+    assert scan_images([path], tmp_path)[path].fault == message
+    with pytest.raises(InputError, match=f"a.png: {message}"):
+        pixels_of(path)
+
+
+@pytest.mark.parametrize("size", [(70_000, 20), (1, 100_000)])
+def test_a_long_strip_is_read(size, assert_reads):
+    assert_reads(encoded(Image.fromarray(RAMP).resize(size), "PNG"))
+
+
+@pytest.mark.parametrize(
+    ("format", "mode"),
+    [("JPEG", "RGB"), ("PNG", "RGB"), ("WEBP", "RGB"), ("GIF", "P"), ("BMP", "RGB"), ("BMP", "P")],
+)
+def test_no_damage_makes_the_graph_fail(format, mode, served):
+    rng = np.random.default_rng(0)
+    picture = Image.fromarray(rng.integers(0, 256, (40, 48, 3), dtype="uint8")).convert(mode)
+    data = encoded(picture, format, exif=exif(6))
+    assert served(data[: len(data) // 2]).error == "the image is truncated or damaged"
+    files = [data[:n] for n in range(0, 70, 3)]
+    for n in [*range(60), *rng.integers(0, len(data), 20)]:
+        files += [data[:n] + bytes([value]) + data[n + 1 :] for value in (0, data[n] ^ 0x15)]
+    for pixels, error in map(served, files):
+        assert pixels.shape[2] == 3 and min(pixels.shape) > 0
+        assert error == "" or pixels.shape == (1, 1, 3)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
