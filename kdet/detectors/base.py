@@ -64,6 +64,7 @@ class Detector(keras.Model):
     )
     loss_names: ClassVar[tuple[str, ...]]
     size_multiple: ClassVar[int] = 32
+    resize_modes: ClassVar[tuple[str, ...]] = ("letterbox", "stretch")
     score_threshold = 0.05  # low, as AP needs it
     report_threshold: float | None = None  # the default of prediction and exports
     nms_threshold = 0.5
@@ -102,8 +103,8 @@ class Detector(keras.Model):
             raise InputError(f"class_names must be a list of distinct names, not {class_names!r}")
         for side in multi_scale:
             self._checked_size(side)
-        if resize not in ("letterbox", "stretch"):
-            raise InputError(f"unknown resize {resize!r}; use letterbox or stretch")
+        if resize not in self.resize_modes:
+            raise InputError(f"unknown resize {resize!r}; use {' or '.join(self.resize_modes)}")
         for key, value in limits.items():
             if key not in LIMITS:
                 raise TypeError(f"{type(self).__name__} has no argument {key!r}")

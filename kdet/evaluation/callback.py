@@ -1,6 +1,6 @@
 """Validation mAP during `model.fit`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -57,6 +57,11 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         if not pairs:
             raise InputError("the validation data is empty, or a generator that is used up")
         truths, detections = zip(*pairs, strict=True)
+        return self.figures(model, truths, detections)
+
+    def figures(
+        self, model: keras.Model, truths: Sequence[Truth], detections: Sequence[Detections]
+    ) -> dict[str, float]:
         self.most_objects = max(int(truth.ordinary.sum()) for truth in truths)
         found = lifted(detections, truths, model.parents, model.nms_threshold)
         figures = self.metric(truths, found, model.class_names)

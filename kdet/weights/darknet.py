@@ -49,7 +49,9 @@ def import_darknet(
         options["parents"] = tree.parents
     if names is not None:
         class_names = checked(read_names(names), names)
-    resize = resize or ("letterbox" if parsed.letterbox else "stretch")
+    if resize == "letterbox" or (resize is None and parsed.letterbox):
+        resize = "centred"
+    resize = resize or "stretch"
     model = detector(
         class_names, parsed.sections, image_size=parsed.size, resize=resize, name=name, **options
     )

@@ -38,7 +38,9 @@ def load_keras(path: Path) -> keras.Model:
             if archive.getinfo("config.json").file_size > MAX_CONFIG_BYTES:
                 raise InputError(f"its config is larger than {MAX_CONFIG_BYTES >> 20} MB")
             json.loads(archive.read("config.json"), object_hook=_checked)
-            stated = archive.getinfo("model.weights.h5").file_size
+            stated = sum(
+                e.file_size for e in archive.infolist() if e.filename == "model.weights.h5"
+            )
         with _weights_up_to(min(stated, MAX_COMPRESSION * path.stat().st_size) + SPARE_VALUES):
             model = keras.saving.load_model(path, compile=False)
         if isinstance(model, Yolo):

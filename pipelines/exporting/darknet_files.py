@@ -22,7 +22,7 @@ def write_darknet(model: Detector, folder: Path) -> None:
         texts["tree"] = tree_text(WordTree(model.class_names, list(model.parents)))
     tree = "model.tree" if model.parents else None
     sections, changed = rewritten(model.sections, model.network)
-    texts["cfg"] = cfg_text(Cfg(model.image_size, model.resize == "letterbox", sections, tree))
+    texts["cfg"] = cfg_text(Cfg(model.image_size, model.resize != "stretch", sections, tree))
     folder.mkdir()
     for suffix, text in texts.items():
         (folder / f"model.{suffix}").write_text(text, encoding="utf-8")

@@ -8,7 +8,7 @@ from kdet.detectors.base import Detector
 from kdet.ops.types import PADDING
 from kdet.pipelines.images.decoding import ERRORS, decode_in_graph, size_error
 from kdet.pipelines.images.letterbox import Letterboxed, letterbox, per_corner
-from kdet.pipelines.inference.postprocess import final_detections
+from kdet.pipelines.inference.postprocess import final_detections, without_offsets
 from kdet.pipelines.inference.served import Thresholds
 
 Tensors = dict[str, tf.Tensor]
@@ -22,9 +22,9 @@ def served_functions(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
     names = [*model.class_names, ""]  # the last is for padding
     more = [tf.TensorSpec([None, None, 4], tf.float32, "proposals")] if model.search_size else []
     fitted = Letterboxed(
-        tf.TensorSpec([None, *model.image_size, 3], tf.uint8), *[tf.TensorSpec([None, 2])] * 2
+        tf.TensorSpec([None, *model.image_size, 3], tf.uint8), *[tf.TensorSpec([None, 2])] * 3
     )
-    row_types = Letterboxed(tf.uint8, tf.float32, tf.float32)
+    row_types = Letterboxed(tf.uint8, tf.float32, tf.float32, tf.float32)
     files = tf.TensorSpec([None], tf.string, "image_bytes")
 
     def taking(images: Any) -> Any:
@@ -48,7 +48,8 @@ def served_functions(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
     def detect(images: Letterboxed, *proposals: tf.Tensor) -> Tensors:
         inputs = images.inputs(*(_padded(model, images, boxes) for boxes in proposals))
         limits = (thresholds.score_threshold, thresholds.nms_threshold, model.max_detections)
-        return final_detections(model.shortlist(inputs), images.extent, images.size, *limits)
+        shortlist = without_offsets(model.shortlist(inputs), images.offset)
+        return final_detections(shortlist, images.extent, images.size, *limits)
 
     @taking(tf.TensorSpec([None, None, None, 3], tf.uint8))
     def detect_in_pixels(images: tf.Tensor, *proposals: tf.Tensor) -> Tensors:

@@ -20,7 +20,7 @@ from kdet.ops.types import PADDING
 from kdet.pipelines.datasets.records import Record
 from kdet.pipelines.feeding.crowded import pieces, row_limit
 from kdet.pipelines.images.decoding import decode
-from kdet.pipelines.images.letterbox import letterbox, per_corner
+from kdet.pipelines.images.letterbox import letterbox
 from kdet.pipelines.images.tiles import cut
 
 log = logging.getLogger(__name__)
@@ -178,9 +178,10 @@ class Feed:
         rows = start + tf.range(self.slots, dtype=start.dtype)
         rows = tf.where(rows < end, rows, self.starts[-1])
         y = {name: tf.gather(column, rows) for name, column in self.columns.items()}
-        y["boxes"] *= per_corner(image.extent / image.size)
+        y["boxes"] = image.placed(y["boxes"])
         x = image.inputs(None if self.proposals is None else self.proposals[owner])
-        return x, {**y, "extent": image.extent, "image_label": self.image_labels[owner]}
+        extent = image.offset + image.extent  # counted from the canvas's corner
+        return x, {**y, "extent": extent, "image_label": self.image_labels[owner]}
 
     def _batched(self, examples: tf.data.Dataset, size: int, full: bool = False) -> tf.data.Dataset:
         # With `full` there is no remainder, and dropping it makes the size static.

@@ -54,6 +54,11 @@ def final_detections(
     }
 
 
+def without_offsets(shortlist: dict[str, Any], offsets: Any) -> dict[str, Any]:
+    """With boxes that count from the corner of a centred picture, and not of its canvas."""
+    return shortlist | {"boxes": tf.maximum(shortlist["boxes"] - per_corner(offsets), 0.0)}
+
+
 def detections_of(
     shortlist: dict[str, Any], extents: Any, sizes: Any, score: float, iou: float, count: int
 ) -> list[Detections]:

@@ -24,7 +24,7 @@ from kdet.pipelines.images.pillow_files import upright_size
 from kdet.pipelines.images.selective_search import padded, proposals_of
 from kdet.pipelines.images.tiles import Size, Tile, cut, tiles_of
 from kdet.pipelines.inference.opening import Model
-from kdet.pipelines.inference.postprocess import detections_of, merged
+from kdet.pipelines.inference.postprocess import detections_of, merged, without_offsets
 from kdet.pipelines.inference.served import ServedModel
 from kdet.pipelines.inference.sources import Picture
 from kdet.storage.reading import FileError, read_bytes
@@ -192,5 +192,8 @@ def _run(
     with tf.device("CPU"):
         inputs = images.inputs(padded(proposals, model.max_proposals) if proposals else None)
     shortlist = compiling.run(model.shortlist, keras.tree.map_structure(np.asarray, inputs))
+    if images.offset.any():
+        with tf.device("CPU"):
+            shortlist = without_offsets(shortlist, images.offset)
     limits = (score, iou, model.max_detections)
     return detections_of(shortlist, images.extent, images.size, *limits)

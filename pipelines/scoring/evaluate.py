@@ -25,6 +25,7 @@ from kdet.pipelines.inference.runner import detect
 from kdet.pipelines.inference.served import ServedModel
 from kdet.pipelines.scoring.report import Evaluation, check_report_folder, write_report
 from kdet.pipelines.scoring.saved_results import announce
+from kdet.storage.paths import local_output
 from kdet.storage.reading import StrPath
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ def measure(
 ) -> Evaluation:
     """The figures of `evaluate`, with the detections that they come from."""
     score = find_metric(metric)
-    if save_detections is not None and os.path.lexists(save_detections):
+    if save_detections is not None and os.path.lexists(local_output(save_detections)):
         raise InputError(f"{save_detections}: already exists; choose another name, or delete it")
     dataset = load_dataset(data)
     detector = open_model(model)

@@ -45,6 +45,7 @@ class Yolo(Detector):
 
     saved_settings = (*Detector.saved_settings, "sections", "box_loss", "box_weight")
     loss_names = ("class_loss", "box_loss", "object_loss")
+    resize_modes = (*Detector.resize_modes, "centred")  # the last is how Darknet letterboxes
     boxes_need_a_kept_class = True
     score_threshold, nms_threshold = 0.005, 0.45  # Darknet's, for evaluation
 

@@ -13,7 +13,7 @@ from kdet.evaluation.types import Detections
 from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.datasets.records import Record
 from kdet.storage.atomic import replacing
-from kdet.storage.paths import unused_path
+from kdet.storage.paths import local_output, unused_path
 from kdet.storage.reading import FileError, StrPath
 
 
@@ -42,7 +42,8 @@ class Evaluation:
 def check_report_folder(folder: StrPath | None) -> None:
     """Refuse before the evaluation what would fail after it."""
     if folder is not None:
-        nearest = next(p for p in (Path(folder), *Path(folder).parents) if p.exists())
+        path = local_output(folder)
+        nearest = next(p for p in (path, *path.parents) if p.exists())
         if not nearest.is_dir():
             raise FileError(nearest, "not a folder; the report is written into one")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 from keras import ops
@@ -86,7 +86,7 @@ class Validation:
 
     @property
     def is_averaged(self) -> bool:
-        optimizer = self.model.optimizer
+        optimizer: Any = self.model.optimizer
         return getattr(optimizer, "inner_optimizer", optimizer).use_ema  # within a loss scale
 
     def _take_average(self) -> None:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
 
 import kdet
 from kdet.anchor_fit import HasAnchors
@@ -19,9 +20,11 @@ from kdet.weights.darknet_cfg import Cfg, cfg_text, read_cfg
 from kdet.weights.wordtree import read_tree, renamed_by_map
 from tests.helpers.commands import refusal, run
 from tests.helpers.darknet_reference import official, run_darknet
-from tests.helpers.datasets import scenes, write, write_yolo
+from tests.helpers.datasets import CLASS_NAMES, scenes, write, write_yolo
 from tests.helpers.support import as_numpy, iou, python, reference_installed
 from tests.helpers.timm_reference import random_timm
+
+pytestmark = pytest.mark.one_backend
 
 NET = "[net]\nwidth=64\nheight=32\n"
 CONV = "[convolutional]\nbatch_normalize=1\nfilters=8\nsize=3\nstride={}\npad=1\nactivation={}\n"
@@ -30,8 +33,6 @@ SMALL = NET + CONV.format(2, "leaky") + HEAD
 
 OPENCV_SCRIPT = """
 import sys, cv2, numpy as np
-
-pytestmark = pytest.mark.one_backend
 net = cv2.dnn.readNetFromDarknet(sys.argv[1], sys.argv[2])
 net.setInput(cv2.dnn.blobFromImage(np.load("image.npy"), 1 / 255))
 np.save("found.npy", np.concatenate(net.forward(net.getUnconnectedOutLayersNames())))
@@ -278,12 +279,38 @@ def test_resizing_follows_the_cfg_and_the_option(tmp_path):
     cfg, weights = random_files(tmp_path, SMALL)
     assert kdet.import_darknet(cfg, weights).resize == "stretch"
     write(cfg, SMALL.replace("[net]", "[net]\nletter_box=1"))
-    assert kdet.import_darknet(cfg, weights).resize == "letterbox"
+    assert kdet.import_darknet(cfg, weights).resize == "centred"
     run("import", "darknet", cfg, weights, "--resize", "stretch", "--out", tmp_path / "m.keras")
     assert kdet.load_model(tmp_path / "m.keras").resize == "stretch"
     assert "does not exist yet" in refusal(
         "import", "darknet", cfg, weights, "--out", tmp_path / "m.keras"
     )
+
+
+@pytest.mark.parametrize("size", [(20, 64), (32, 40)])
+def test_a_letterboxed_import_gives_darknets_boxes_on_a_picture_of_another_shape(size, tmp_path):
+    cfg, weights = random_files(tmp_path, SMALL.replace("[net]", "[net]\nchannels=3"))
+    model = kdet.import_darknet(cfg, weights, resize="letterbox")
+    model.score_threshold, model.max_detections = 0.0, 20
+    Image.fromarray(picture := noise(size)).save(file := tmp_path / "picture.png")
+    boxes, _, scores = run_darknet(cfg, weights, picture, 2, letterbox=True)
+    boxes = boxes.clip(0, size[::-1] * 2)
+    for opened in (model, kdet.export(model, tmp_path / "export")):
+        (found,) = kdet.predict(opened, file, score=0.0)
+        assert len(found.boxes) == 20
+        for box, score, label in zip(found.boxes, found.scores, found.labels, strict=True):
+            # Darknet's grey is 127.5, which a byte cannot hold.
+            same = (np.abs(boxes - box).max(axis=1) < 0.3) & (abs(scores[:, label] - score) < 0.01)
+            assert same.any()
+
+
+def test_a_centred_model_trains_on_boxes_that_lie_on_their_pixels(tmp_path):
+    model = kdet.import_darknet(*random_files(tmp_path, SMALL), resize="letterbox")
+    model.class_names = CLASS_NAMES
+    images = {split: {split: (20, 64, [(0, [8, 2, 30, 12])])} for split in ("train", "val")}
+    ((x, y),) = kdet.batches(write_yolo(tmp_path / "data", images), "val", model)
+    assert np.flatnonzero((x[0].numpy() != 128).any(axis=(1, 2))).tolist() == [*range(6, 26)]
+    assert_allclose(y["boxes"][0, 0], [8, 8, 30, 18], atol=1e-3)
 
 
 def test_a_partial_file_loads_as_a_backbone(tmp_path, caplog):
