@@ -9,6 +9,7 @@ print(all(keras.saving.get_registered_object(f"kdet>{name}") for name in names))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "first",
     [
@@ -32,6 +33,7 @@ def test_classes_are_registered_whatever_is_imported_first(first):
     assert python("-c", first + CHECK, KERAS_BACKEND=backend).strip() == "True"
 
 
+@pytest.mark.slow
 def test_the_library_trains_on_jax_without_tensorflow():
     script = """
 import sys

@@ -1,8 +1,12 @@
 import shutil
 import zipfile
 
+import pytest
+
 from tests.helpers.datasets import scenes, write_voc
 from tests.helpers.support import ROOT, backbone_file, python
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_holds_only_kdet_and_trains(tmp_path):

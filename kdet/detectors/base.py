@@ -128,7 +128,8 @@ class Detector(keras.Model):
         if name in self.saved_settings:
             check_size(name, value)
         super().__setattr__(name, value)
-        if name in self.saved_settings and hasattr(self, "loss_means"):
+        is_compiled_in = name in self.saved_settings and name != "report_threshold"
+        if is_compiled_in and hasattr(self, "loss_means"):
             compiling.forget(self)
             self.predict_function: Any = None
             self.test_function: Any = None

@@ -17,7 +17,7 @@ VAL_SHARE = 0.2
 MAX_VAL_IMAGES = 5000
 
 ROBOFLOW_MARK = ".rf."  # its augmented copies of a photo are named photo.rf.<hash>.jpg
-MANY_NAMES = 20  # with this many in each of a few folders, a name tells the photo: left/0001.jpg
+MANY_NAMES = 20  # with this many in each folder, a name tells the photo: left/0001.jpg
 CLIP_FRAMES = 10  # look-alikes that are a clip in a set of any size
 STRAY_SHARE = 0.05  # any collection of photos repeats a few, which do not make it a set of clips
 NEARLY_ALL = 0.75
@@ -33,7 +33,10 @@ def divide(pool: list[Record]) -> Sides:
     for row, record in enumerate(pool):
         if record.path.name in recurring:
             folders[record.path.parent].append(row)
-    by_folder = len(folders) >= len(recurring)  # scene1/left.jpg and right.jpg are one scene
+    # scene1/left.jpg and right.jpg are one scene, but cat/1.jpg and 2.jpg are not.
+    by_class = len(recurring) > 1 and _is_one_folder_per_class(pool, folders.values())
+    by_name = by_class or len(recurring) >= MANY_NAMES
+    by_folder = not by_name and len(folders) >= len(recurring)
     alone = ([row] for rows in folders.values() for row in rows)
     keys = _with_copies_joined(pool, _own_keys(pool, folders.values() if by_folder else alone))
     if len(set(keys)) == 1:  # nothing else tells the images apart
@@ -41,7 +44,7 @@ def divide(pool: list[Record]) -> Sides:
 
     labels = [id_text(record.image_id) if recurring else record.path.name for record in pool]
     clips = _clips(pool, keys, labels)
-    if not clips and not by_folder and len(recurring) >= MANY_NAMES:
+    if by_name and not clips:
         return divide_by_name(pool)
     return _sides(pool, keys, _held_out(clips or [[key] for key in set(keys)]))
 
@@ -59,6 +62,13 @@ def photo_name(record: Record) -> str:
 
 def short_hash(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=6).hexdigest()
+
+
+def _is_one_folder_per_class(pool: list[Record], folders: Iterable[list[int]]) -> bool:
+    """Whether most folders have a class that no other has, which `val` would take from training."""
+    classes = [{label for row in rows for label in pool[row].truth.labels} for rows in folders]
+    homes = Counter(label for own in classes for label in own)
+    return sum(any(homes[label] == 1 for label in own) for own in classes) > len(classes) / 2
 
 
 def _own_keys(pool: list[Record], photos: Iterable[list[int]]) -> list[str]:

@@ -40,6 +40,9 @@ _COLUMNS = {
 }
 _ROW_BYTES = 22  # in those four
 
+# AutoGraph would take seconds to rewrite the decoders, which have no Python branch on a tensor.
+_as_written = tf.autograph.experimental.do_not_convert
+
 
 class Feed:
     """Batches `(x, y)` from records. Its length is the examples in an epoch.
@@ -128,7 +131,7 @@ class Feed:
             self._cached()  # here, since the function below could not keep it
         skips = [skip] + [0] * (len(seeds) - 1)
         plans = tf.data.Dataset.from_tensor_slices(np.array([seeds, skips], "int64").T)
-        examples = plans.flat_map(lambda plan: self._epoch(plan[0], length, plan[1]))
+        examples = plans.flat_map(_as_written(lambda plan: self._epoch(plan[0], length, plan[1])))
         return self._batched(examples.repeat(), batch_size, full=True)
 
     def _epoch(self, seed: int | tf.Tensor, length: int, skip: int | tf.Tensor) -> tf.data.Dataset:
@@ -158,17 +161,25 @@ class Feed:
             with tf.control_dependencies([tf.Assert(same, [RESIZED, path])]):
                 return tf.identity(image)
 
+        @_as_written
+        def whole(row: tf.Tensor, _: tf.Tensor) -> Any:
+            return self._example(row, pixels(row))
+
+        @_as_written
+        def decoded(first: tf.Tensor, end: tf.Tensor) -> Any:
+            return first, end, pixels(first)
+
         def with_picture(first: tf.Tensor, end: tf.Tensor, picture: tf.Tensor) -> tf.data.Dataset:
             return tf.data.Dataset.range(first, end).map(lambda row: (row, picture))
 
+        @_as_written
         def tile(row: tf.Tensor, picture: tf.Tensor) -> Any:
             origin = self.origins[self.owners[row]]
             return self._example(row, cut(picture, origin, self.records[0].size))
 
         if not self.tiled:
-            return files.map(lambda row, _: self._example(row, pixels(row)), CORES)
-        pictures = files.map(lambda first, end: (first, end, pixels(first)), LARGE_PICTURES)
-        examples = pictures.flat_map(with_picture).map(tile, CORES)
+            return files.map(whole, CORES)
+        examples = files.map(decoded, LARGE_PICTURES).flat_map(with_picture).map(tile, CORES)
         return examples.apply(tf.data.experimental.assert_cardinality(len(self)))
 
     def _example(self, row: tf.Tensor, pixels: tf.Tensor) -> tuple[Any, dict[str, tf.Tensor]]:

@@ -58,16 +58,18 @@ class ServedModel:
     search_size: int
     max_proposals: int
     trained_on: str
+    training_images: int  # how many there were
     tile = None
 
     def __init__(self, folder: Path) -> None:
         if not (file := folder / DESCRIPTION).exists():
             raise FileError(folder, "not a SavedModel that kdet exported")
         with reading(file, "JSON"):
-            description = {"trained_on": "", "report_threshold": None} | json.loads(read_text(file))
+            absent = {"trained_on": "", "training_images": 0, "report_threshold": None}
+            description = absent | json.loads(read_text(file))
             if (version := description["format_version"]) > FORMAT_VERSION:
                 raise FileError(folder, f"has format version {version}; upgrade kdet to open it")
-            for key in (*_COPIED, *Thresholds._fields, "trained_on"):
+            for key in (*_COPIED, *Thresholds._fields, "trained_on", "training_images"):
                 check_size(key, description[key])
                 setattr(self, key, description[key])
         if not (folder / "saved_model.pb").exists():
@@ -123,6 +125,7 @@ def _damage(file: bytes) -> str:
 def describe(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
     """The content of `DESCRIPTION`."""
     attributes = {key: getattr(model, key) for key in _COPIED} | thresholds._asdict()
+    attributes["training_images"] = len(model.trained_on.split())
     attributes |= {"parents": [*map(int, model.parents)], "needs_proposals": model.search_size > 0}
     return {"format_version": FORMAT_VERSION, **attributes}
 

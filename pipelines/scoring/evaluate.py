@@ -86,7 +86,7 @@ def measure(
     dataset = load_dataset(data)
     detector = open_model(model)
     if split is None:
-        dataset, split = _default_split(dataset, detector.trained_on)
+        dataset, split = _default_split(dataset, detector)
     records = dataset.evaluation_split(split, detector.trained_on)
     records = dataset.relabelled(records, detector.class_names)
     left_out = announce(dataset, split, records)
@@ -109,17 +109,19 @@ def measure(
     return Evaluation(dataset, split, records, counted, detector.class_names, metric, metrics)
 
 
-def _default_split(dataset: Dataset, trained_on: str) -> tuple[Dataset, str]:
+def _default_split(dataset: Dataset, model: Model) -> tuple[Dataset, str]:
     if not dataset.divided:
         return dataset, "val"
-    seen = set(trained_on.split())
+    seen = set(model.trained_on.split())
+    # An export knows only how many images it trained on.
+    count = model.training_images if isinstance(model, ServedModel) else 0
 
     def has_seen(version: Dataset, split: str) -> bool:
         return bool(seen) and any(image_key(record) in seen for record in version.split(split))
 
     reason = ""
     if dataset.divided in ("val", "test"):
-        if not has_seen(dataset, UNSPLIT):
+        if not has_seen(dataset, UNSPLIT) and count != len(dataset.split("train")):
             log.info("Taking the whole of this %s set; --split val takes 20%%", dataset.divided)
             return dataset, UNSPLIT
         reason = f", since the model trained on this {dataset.divided} set"

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # Weights blow up some steps before the loss overflows, so a closer checkpoint may be ruined too.
 STEPS_BEFORE_DIVERGENCE = 50
+LONG_RUN = 500  # steps, which are not given up lightly
 
 
 def mend_settings(folder: RunFolder) -> None:
@@ -42,34 +43,51 @@ def mend_settings(folder: RunFolder) -> None:
 
 def mend_models_and_checkpoints(folder: RunFolder, config: TrainConfig) -> None:
     has_model = _mend_models(folder)
+    if config.tile and not folder.images.exists():  # such an older run has scored only tiles
+        _write(folder.best_score, "0")
     failure = read_json(folder.divergence) if folder.divergence.exists() else {}
     if (failure.get("learning_rate"), failure.get("clip_norm")) == config.pace():
         failure = {}  # nothing has changed that going further back would help
     for file in map(folder.checkpoint, range(4)):
-        limit = np.inf
+        # Without a model, the last stage must validate once more to save one.
+        steps = _usable(file, may_be_finished=has_model or file != folder.checkpoint(0))
         if failure.get("checkpoint") == file.name:
-            limit = failure["step"] - STEPS_BEFORE_DIVERGENCE
-        for candidate in (path for path in (file, previous(file)) if path.exists()):
-            if fault := _fault(candidate, limit, has_model or file != folder.checkpoint(0)):
-                log.warning("Passing over %s, which %s", candidate.name, fault)
-                candidate.unlink()
-            else:
-                candidate.replace(file)
-                break
+            _drop_ruined(folder, steps, failure["step"])
+        if steps:
+            next(iter(steps)).replace(file)
     if failure:
         folder.divergence.unlink()
 
 
-def _fault(checkpoint: Path, last_safe_step: float, may_be_finished: bool) -> str | None:
-    if not _is_whole(checkpoint):
-        return "is damaged"
-    with np.load(checkpoint) as arrays:
-        header = json.loads(arrays["header"].item())
-    if header["step"] > last_safe_step:
-        return "is too close to the step that diverged"
-    if header["finished"] and not may_be_finished:
-        return "has no validation left to save a model"
-    return None
+def _usable(latest: Path, may_be_finished: bool) -> dict[Path, int]:
+    """The step of that checkpoint and of the one before it. Those of no use are deleted."""
+    steps = {}
+    for path in (path for path in (latest, previous(latest)) if path.exists()):
+        if not _is_whole(path):
+            log.warning("Passing over %s, which is damaged", path.name)
+            path.unlink()
+            continue
+        with np.load(path) as arrays:
+            header = json.loads(arrays["header"].item())
+        if header["finished"] and not may_be_finished:
+            path.unlink()
+        else:
+            steps[path] = header["step"]
+    return steps
+
+
+def _drop_ruined(folder: RunFolder, steps: dict[Path, int], diverged: int) -> None:
+    """Delete the checkpoints from just before that step. A long run's last one gets one try."""
+    tried = folder.retried.read_text() if folder.retried.exists() else ""
+    for path, step in list(steps.items()):
+        if not diverged - STEPS_BEFORE_DIVERGENCE < step < diverged:
+            return
+        if len(steps) == 1 and step >= LONG_RUN and str(step) != tried:
+            _write(folder.retried, str(step))
+            return
+        log.warning("Passing over %s, which is too close to the step that diverged", path.name)
+        path.unlink()
+        del steps[path]
 
 
 def _mend_models(folder: RunFolder) -> bool:
@@ -84,8 +102,7 @@ def _mend_models(folder: RunFolder) -> bool:
             log.warning("%s was damaged; the next validation writes it anew", path.name)
             path.unlink()
         if path == best:
-            with replacing(folder.best_score) as place:
-                place.write_text("0")
+            _write(folder.best_score, "0")
     return bool(whole)
 
 
@@ -95,6 +112,11 @@ def _is_whole(archive: Path) -> bool:
             return content.testzip() is None
     except (FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError):
         return False
+
+
+def _write(file: Path, text: str) -> None:
+    with replacing(file) as place:
+        place.write_text(text)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from kdet.errors import InputError
@@ -57,8 +57,8 @@ def check_training_images(folder: RunFolder, dataset: Dataset, feed: Feed) -> No
 
 def content_digest(dataset: Dataset) -> str:
     """Of the classes, images and labels, however kdet divides them."""
-    names = [UNSPLIT] if dataset.divided else ["train", "val"]
-    keys = [sorted(map(_key, dataset.splits[name])) for name in names]
+    names = [dataset.divided] if dataset.divided else ["train", "val"]
+    keys = [sorted(map(_key, dataset.stated[name])) for name in names]
     return _digest([], [*dataset.class_names, json.dumps(keys)])
 
 
@@ -75,8 +75,11 @@ def with_present_val(dataset: Dataset) -> Dataset:
     if not (gone := {record.path for record in val if not is_present(record)}):
         return dataset
     log.warning("Validation images that were removed or resized during the run: %d", len(gone))
-    splits = {name: [r for r in s if r.path not in gone] for name, s in dataset.splits.items()}
-    return replace(dataset, splits=splits)
+    splits, stated = (
+        {name: [r for r in records if r.path not in gone] for name, records in sets.items()}
+        for sets in (dataset.splits, dataset.stated)
+    )
+    return replace(dataset, splits=splits, stated=stated)
 
 
 def _changed(folder: RunFolder, dataset: Dataset) -> InputError:
@@ -88,14 +91,19 @@ def _changed(folder: RunFolder, dataset: Dataset) -> InputError:
 
 
 def _key(record: Record) -> str:
-    return _digest([record])[:16]
+    """It does not touch the file, which may be gone by the end of a run."""
+    return _digest([record], identify=lambda _: ascii(record.path.name))[:16]
 
 
-def _digest(records: Iterable[Record], names: Sequence[str] = ()) -> str:
+def _digest(
+    records: Iterable[Record],
+    names: Sequence[str] = (),
+    identify: Callable[[Record], str] = image_key,
+) -> str:
     digest = hashlib.blake2b(repr(names).encode(errors="replace"), digest_size=16)
     for record in records:
         truth = record.truth
-        digest.update(f"{image_key(record)} {record.digest} {record.image_label}".encode())
+        digest.update(f"{identify(record)} {record.digest} {record.image_label}".encode())
         for column in (truth.boxes, truth.labels, truth.crowd, truth.difficult):
             digest.update(column.astype("<f4").tobytes())
     return digest.hexdigest()

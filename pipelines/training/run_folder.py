@@ -37,6 +37,7 @@ class RunFolder:
         self.config_copy = self.checkpoints / "settings.yaml"
         self.images = self.checkpoints / "images.json"
         self.data_digest = self.checkpoints / "data.txt"  # what older runs have in place of that
+        self.retried = self.checkpoints / "retried.txt"  # the step of a doubtful checkpoint
         self.divergence = path / "diverged.json"  # where the loss was not finite, and at what rate
         self.best_score = self.checkpoints / "best.txt"  # the AP of best.keras
         self.owner = ""  # a store has no locks, so the latest run to publish there owns the folder

@@ -132,7 +132,7 @@ def test_the_export_matches_predict_on_mixed_sizes(folder, data, tmp_path):
         node.op for f in serve.graph.as_graph_def().library.function for node in f.node_def
     }
     served = serve(image_bytes=tf.constant([path.read_bytes() for path in paths]))
-    predictions = kdet.predict(folder, [*paths, np.asarray(upright)], score=0.05)
+    predictions = kdet.predict(folder, [*paths, np.asarray(upright)])
     for n, expected in enumerate(predictions[:2]):
         count = int(served["count"][n])
         assert count == len(expected.scores) > 0
@@ -140,11 +140,17 @@ def test_the_export_matches_predict_on_mixed_sizes(folder, data, tmp_path):
         assert_allclose(served["scores"][n, :count], expected.scores, atol=1e-4)
     assert iou(predictions[1].boxes[0], predictions[2].boxes[0]) > 0.9
     upright.save(tiff := tmp_path / "scan.tif")
-    assert_allclose(kdet.predict(folder, tiff, 0.05)[0].boxes, predictions[2].boxes, atol=0.01)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="convert TIFF"):
-        serve(image_bytes=tf.constant([tiff.read_bytes()]))
+    assert_allclose(kdet.predict(folder, tiff)[0].boxes, predictions[2].boxes, atol=0.01)
+    assert (
+        b"convert TIFF" in serve(image_bytes=tf.constant([tiff.read_bytes()]))["error"].numpy()[0]
+    )
+    stored = json.loads((folder / "metrics.json").read_text())["score"]
+    assert kdet.load_model(folder).report_threshold == stored
+    (long_list,) = kdet.predict(folder, paths[0], score=0.05)
+    assert_allclose(predictions[0].scores, long_list.scores[long_list.scores > stored], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_saved_config_starts_a_new_run_beside_the_old(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "runs/retinanet/notes.txt", "mine")
@@ -156,6 +162,7 @@ def test_a_saved_config_starts_a_new_run_beside_the_old(folder, tmp_path, monkey
     assert len(kdet.load_dataset(unsplit).evaluation_split("val", model.trained_on)) == 2
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_weights_across_a_resume(tmp_path, monkeypatch):
     scores, validated, steps = [0.0, 0.0, 0.0, 0.5, 0.4, 0.5, 0.9], {}, []
 
@@ -225,6 +232,7 @@ def test_a_truncated_image_is_named(folder, tmp_path):
     assert f"{path}: " in refusal("predict", folder, path, "--json")
 
 
+@pytest.mark.slow
 def test_bad_images_and_a_separate_validation_set(tmp_path, monkeypatch):
     def fit(run, model, training):  # reads every image, and spares compiling a step
         images = {int(np.sum(x)) for x, _ in training.in_order(1)}
@@ -265,6 +273,7 @@ print({"tensorflow", "keras", "numpy"} & set(sys.modules))
     assert python("-c", script).splitlines()[-1] == "set()"
 
 
+@pytest.mark.slow
 def test_the_fit_example(data, tmp_path):
     require_imagenet("resnet18")
     printed = python(ROOT / "examples/fit.py", data, 1, cwd=tmp_path)
@@ -273,6 +282,7 @@ def test_the_fit_example(data, tmp_path):
     assert kdet.load_model(tmp_path / "retinanet.keras").class_names == ["cat", "dog", "élan"]
 
 
+@pytest.mark.slow
 def test_eval_and_predict_take_an_export(folder, data, tmp_path, caplog):
     run("export", folder, "--out", export := tmp_path / "export")
     metrics = json.loads(run("eval", export, "--data", data, "--json"))
@@ -288,6 +298,7 @@ def test_eval_and_predict_take_an_export(folder, data, tmp_path, caplog):
     assert_allclose([found.boxes for found in served], [expected.boxes] * 2, atol=0.5)
 
 
+@pytest.mark.slow
 def test_mixed_precision_moves_the_figures_a_little(folder, data, tmp_path):
     def scores(model, *options):
         line = run("predict", model, data / "images/val/val00.jpg", "--json", *options)
@@ -308,6 +319,7 @@ def test_mixed_precision_moves_the_figures_a_little(folder, data, tmp_path):
     assert 'alt="Loss"' in (tmp_path / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_run_on_jax_learns_between_validations(tmp_path):
     settings = write_settings(tmp_path, images=8, val=2, epochs=4)
     process = start("--config", settings, "--out", tmp_path / "run", KERAS_BACKEND="jax")

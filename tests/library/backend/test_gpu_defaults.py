@@ -11,7 +11,7 @@ from kdet.detectors.catalog import find_preset
 from kdet.pipelines.training.loop.steps import step_for
 from tests.helpers.support import random_boxes, require_imagenet
 
-pytestmark = pytest.mark.one_backend  # TensorFlow, which is what users have
+pytestmark = [pytest.mark.one_backend, pytest.mark.slow]
 
 STEPS = 2
 RNG = np.random.default_rng(0)

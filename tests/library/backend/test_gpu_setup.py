@@ -35,6 +35,7 @@ def driver(tmp_path, monkeypatch):
     nvidia._query.cache_clear()
 
 
+@pytest.mark.slow
 def test_a_run_says_why_tensorflow_cannot_use_a_card(driver, tmp_path, capsys):
     driver(H100)
     kdet.train(config=write_settings(tmp_path, 4, 2, epochs=1), out=tmp_path / "run")
@@ -66,6 +67,7 @@ def test_a_larger_card_predicts_in_larger_batches(memory, rows, driver, monkeypa
     assert runner.default_batch_size() == rows
 
 
+@pytest.mark.slow
 def test_a_second_command_finds_the_compiled_step_in_the_cache(driver, tmp_path):
     driver(H100)
     settings = write_settings(tmp_path, 4, 2, epochs=1, xla=True)
@@ -74,7 +76,7 @@ def test_a_second_command_finds_the_compiled_step_in_the_cache(driver, tmp_path)
         arguments = ("-m", "kdet", "train", "--config", settings, "--out", tmp_path / run)
         python(*arguments, KDET_CACHE=str(cache), CUDA_VISIBLE_DEVICES="")
         entries.append({file: file.stat().st_mtime_ns for file in cache.glob("compiled-1/*/*.pb")})
-    assert len(entries[0]) == 2  # the step, and validation's prediction
+    assert len(entries[0]) == 3  # the step, and validation's batch norm and prediction
     assert entries[1] == entries[0]
     first, second = ((tmp_path / run / "history.csv").read_text() for run in ("first", "second"))
     assert first == second

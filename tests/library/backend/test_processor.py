@@ -57,6 +57,7 @@ def test_onednn_is_turned_off_only_where_it_is_slow_and_unasked(
     assert os.environ.get(processor.SWITCH) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend
 def test_once_it_is_too_late_to_turn_it_off_a_lone_picture_runs_beside_a_copy(
     pretend, monkeypatch, caplog

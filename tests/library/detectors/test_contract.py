@@ -32,7 +32,7 @@ ON_JAX = keras.backend.backend() == "jax"
 # JAX compiles slowly on a CPU, so there one model of each class takes the whole contract.
 SAME_CLASS = ("ssd512", "yolov3", "yolov3-spp")
 NAMES = [name for name in (*MODELS, "anchor-free") if not (ON_JAX and name in SAME_CLASS)]
-QUICK = ("retinanet", "anchor-free", "yolov3-tiny", "faster-rcnn")
+QUICK = ("retinanet", "anchor-free", "yolov3-tiny")  # `make test` takes only a step of the others
 
 
 def case(name):
@@ -111,8 +111,9 @@ def test_a_step_and_prediction_compile_under_xla(kind):
     assert model.predict_on_batch(x_for(model))["count"].min() > 0
 
 
-def test_images_without_objects_give_a_finite_loss_above_zero(name):
-    model = quick(name)
+@pytest.mark.parametrize("kind", NAMES)
+def test_images_without_objects_give_a_finite_loss_above_zero(kind):
+    model = quick(kind)
     model.compile("sgd")
     loss = model.train_on_batch(
         x_for(model), {**Y, "labels": np.full((2, 2), -1)}, return_dict=True

@@ -105,6 +105,7 @@ def test_a_changed_threshold_takes_effect_without_compile():
     assert model.predict(X, verbose=0)["scores"].shape == (2, 3)
 
 
+@pytest.mark.slow
 def test_changed_anchors_take_effect_in_training_and_evaluation_without_compile():
     model = small(preset="paper", width=8, depth=1, loss=None)
     model.compile(keras.optimizers.SGD(0.0))
@@ -122,9 +123,11 @@ def test_changed_anchors_take_effect_in_training_and_evaluation_without_compile(
 
 
 @pytest.mark.one_backend
-@pytest.mark.parametrize("name", ["retinanet", "ssd300", "yolov3-tiny", "faster-rcnn"])
-def test_predict_after_check_anchors_equals_the_reloaded_model(name, tmp_path):
-    specks = [(n % 2, [4 * n, 9, 4 * n + 10, 19]) for n in range(12)]
+@pytest.mark.parametrize(
+    ("name", "side"), [("retinanet", 10), ("ssd300", 2), ("yolov3-tiny", 2), ("faster-rcnn", 10)]
+)
+def test_predict_after_check_anchors_equals_the_reloaded_model(name, side, tmp_path):
+    specks = [(n % 2, [4 * n, 9, 4 * n + side, 9 + side]) for n in range(12)]
     images = {
         split: {f"{split}{n}": (64, 64, specks) for n in range(8)} for split in ("train", "val")
     }
@@ -138,6 +141,7 @@ def test_predict_after_check_anchors_equals_the_reloaded_model(name, tmp_path):
     assert not np.allclose(after.boxes[:3], before.boxes[:3], atol=0.5)
 
 
+@pytest.mark.slow
 def test_compiled_methods_follow_the_weights_and_let_the_model_go():
     model = small()
     compiling.run(model.shortlist, X)

@@ -24,6 +24,7 @@ def tiny(name, **options):
     return kdet.build(name, ["a", "b"], "small", tiny_backbone(), image_size=(64, 96), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend
 def test_fast_and_faster_rcnn_have_the_published_size_and_anchors():
     assert parameters(kdet.build("fast-rcnn", VOC, weights=None).network) == 134_690_729
@@ -151,6 +152,7 @@ def test_the_rpn_loss_matches_torchvision_when_every_anchor_is_sampled():
     assert_allclose([terms["object_loss"], terms["proposal_loss"]], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_anchors_across_the_border_learn_nothing():
     model = tiny("faster-rcnn", anchor_shapes=[(16, 16), (200, 200)], augmentation=[])
     model.compile(keras.optimizers.SGD(1.0))
@@ -173,6 +175,7 @@ def test_chunks_and_padding_do_not_change_the_candidates(name, monkeypatch):
     assert not scores[:, 9:].any()
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend
 def test_training_an_rcnn_again_retires_its_fitted_heads():
     model = tiny("rcnn")
@@ -206,6 +209,7 @@ def test_images_without_proposals_are_refused():
         tiny("fast-rcnn").predict_on_batch(np.zeros((1, 64, 96, 3), "uint8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fast-rcnn", "faster-rcnn"])
 @pytest.mark.one_backend
 def test_batches_may_differ_in_their_number_of_boxes(name):
@@ -218,6 +222,7 @@ def test_batches_may_differ_in_their_number_of_boxes(name):
         assert 0 < model.train_on_batch(x, y, return_dict=True)["loss"] < 99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rcnn", "faster-rcnn", "ssd300"])
 @pytest.mark.one_backend
 def test_the_papers_layers_take_a_step_in_mixed_precision(name):

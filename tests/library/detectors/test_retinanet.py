@@ -95,6 +95,7 @@ def test_the_training_loss_matches_torchvision(name):
     assert ours["loss"] == pytest.approx(ours["class_loss"] + ours["box_loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("box_loss", [*BOX_LOSSES, keras.losses.Huber()])
 @pytest.mark.one_backend
 def test_every_box_loss_trains(box_loss):
@@ -104,6 +105,7 @@ def test_every_box_loss_trains(box_loss):
     assert history[-1] < 0.9 * history[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
 def test_mixed_precision_trains_but_infers_in_float32(precision):
     mixed, exact = light(precision=precision, score_threshold=0), light(score_threshold=0)
@@ -128,6 +130,7 @@ def test_precision_on_a_gpu(capability, expected, monkeypatch):
     assert resolved("auto") == expected
 
 
+@pytest.mark.slow
 def test_augmentation_runs_in_training_only_and_draws_afresh():
     model = light(augmentation=None)
     model.compile(keras.optimizers.SGD(0.0))
@@ -168,6 +171,7 @@ def test_batches_that_would_train_wrongly_are_refused(x, y, message):
             model.fit(*data)
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend
 def test_xla_in_whole_or_in_part_gives_the_same_update(monkeypatch):
     def updated(jit_compile):

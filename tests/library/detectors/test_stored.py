@@ -23,6 +23,7 @@ def test_a_stored_model_gives_the_detections_that_it_gave(file):
         assert_allclose(values[0], expected[key], atol=1e-2 if key == "boxes" else 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["retinanet", "rcnn", "faster-rcnn-fpn", "yolov1", "yolo9000"])
 def test_a_stored_model_predicts_in_mixed_precision(name):
     (file,) = (file for file in FILES if (file.parent.name, file.stem) == ("1", name))

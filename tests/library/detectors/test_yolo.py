@@ -70,6 +70,7 @@ def test_published_sizes(name, classes, convolutions, floats, output):
     assert list(trace_shapes(sections, (side, side)))[-1][1] == output
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend
 def test_v3_as_built_and_written(tmp_path):
     model = kdet.build("yolov3", [str(n) for n in range(80)], weights=None)
@@ -184,6 +185,7 @@ def test_nothing_in_a_crowd_is_background(detector):
     assert as_numpy(terms) == {"class_loss": 0, "box_loss": 0, "object_loss": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("box_loss", ["ciou", "smooth_l1"])
 @pytest.mark.parametrize("detector", DESIGNS)
 @pytest.mark.one_backend
@@ -195,6 +197,7 @@ def test_other_box_losses_train(detector, box_loss):
     assert history[-1] < 0.7 * history[0]
 
 
+@pytest.mark.slow
 def test_multi_scale_compiles_each_size_once_and_changes_every_ten_batches(monkeypatch):
     model = light(YoloV2, multi_scale=[64, 96, 128])
     traced, stepped, loss_terms = [], [], YoloV2.loss_terms
@@ -216,6 +219,7 @@ def test_multi_scale_compiles_each_size_once_and_changes_every_ten_batches(monke
         light(YoloV1, multi_scale=[64, 96])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [("darknet19", 20_856_776), ("darknet53", 41_645_640)])
 @pytest.mark.one_backend
 def test_classifiers_take_any_size_and_become_backbones(name, count, tmp_path):
@@ -275,6 +279,7 @@ def test_the_tree_loss_trains_only_the_groups_on_the_path():
     assert_allclose(gradient(lambda x: loss(label, x), logits), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend
 def test_a_class_with_only_image_labels_is_detected_through_the_tree():
     """Boxes say only "block". Only labels of whole images tell red ones from green ones."""

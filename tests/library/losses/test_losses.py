@@ -78,6 +78,7 @@ def test_iou_losses_match_torchvision():
     assert_matches_torch(log, lambda x, y: -box_iou(x, y).diag().log(), *boxes)
 
 
+@pytest.mark.slow
 def test_focal_and_giou_match_tensorflow_addons(tmp_path):
     addons = ROOT / ".venv/addons/bin/python"
     if not addons.exists():
@@ -138,6 +139,7 @@ def test_unknown_box_loss():
         losses.MultiTaskLoss(box_loss="gio")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [

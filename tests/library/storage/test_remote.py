@@ -46,6 +46,7 @@ def test_a_missing_client_is_named(monkeypatch):
     assert "install kdet[gcs]" in refusal("check", "gs://bucket/set")
 
 
+@pytest.mark.slow
 def test_a_run_in_a_store_resumes_and_is_evaluated_there(store, tmp_path, monkeypatch):
     settings = write_settings(tmp_path, epochs=2)
     store.put(str(tmp_path / "data"), "/bucket/data", recursive=True)

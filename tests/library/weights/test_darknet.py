@@ -94,6 +94,7 @@ def assert_matches_opencv(model, cfg, weights):
     assert_close(scores[0], rows[:, 5:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["yolov1", "yolov2", "yolov3", "yolov3-tiny", "yolov3-spp"])
 def test_official_networks_match_darknet(name, tmp_path):
     text = official(f"cfg/{name}.cfg").read_text()
@@ -110,6 +111,7 @@ def test_official_networks_match_darknet(name, tmp_path):
         path.unlink()  # they are large
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in MODELS if "yolo" in name])
 def test_exports_give_the_same_boxes_in_darknet(name, tmp_path):
     keras.utils.set_random_seed(0)
@@ -121,7 +123,8 @@ def test_exports_give_the_same_boxes_in_darknet(name, tmp_path):
     write(folder / "flat.cfg", (folder / "model.cfg").read_text().replace("tree=model.tree", ""))
     assert_matches_darknet(model, folder / "flat.cfg", folder / "model.weights")
     back = kdet.import_darknet(*(folder / f"model.{end}" for end in ("cfg", "weights", "names")))
-    assert (type(back), back.class_names, back.resize) == (type(model), ["a", "b c"], model.resize)
+    resize = {"stretch": "stretch", "letterbox": "centred"}[model.resize]  # as Darknet runs it
+    assert (type(back), back.class_names, back.resize) == (type(model), ["a", "b c"], resize)
 
 
 def test_rarer_layers_match_darknet(tmp_path):
@@ -155,6 +158,7 @@ def test_the_keys_of_yolov4_tiny_match_opencv(tmp_path):
     assert_matches_opencv(kdet.import_darknet(*files), *files)
 
 
+@pytest.mark.slow
 def test_an_export_from_timms_darknet53_runs_in_darknet_and_opencv(tmp_path):
     random_timm("darknet53", start := tmp_path / "w.safetensors", calibrated=True)
     keras.utils.set_random_seed(0)
@@ -287,6 +291,7 @@ def test_resizing_follows_the_cfg_and_the_option(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(20, 64), (32, 40)])
 def test_a_letterboxed_import_gives_darknets_boxes_on_a_picture_of_another_shape(size, tmp_path):
     cfg, weights = random_files(tmp_path, SMALL.replace("[net]", "[net]\nchannels=3"))
@@ -342,12 +347,14 @@ def yolo_fastest(real_data, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("yolo-fastest")
 def test_a_trained_model_scores_as_in_opencv(yolo_fastest, real_data):
     metrics = json.loads(run("eval", yolo_fastest, "--data", real_data / "coco30", "--json"))
     assert metrics["AP"] == pytest.approx(0.132, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("yolo-fastest")
 def test_a_trained_model_finds_the_dog_bicycle_and_car(yolo_fastest, tmp_path):
     import tensorflow as tf
@@ -376,6 +383,7 @@ def test_other_classes_keep_the_rows_that_match(yolo_fastest):
     assert_allclose(new[..., 1:], old[..., kept], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_import_is_fine_tuned_by_the_command(tmp_path):
     source = tmp_path / "m.keras"
     write(tmp_path / "names", "cat\nfox")

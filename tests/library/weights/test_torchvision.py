@@ -19,6 +19,8 @@ from kdet.weights.torchvision import SOURCES
 from tests.helpers.commands import refusal, run
 from tests.helpers.support import python, reference
 
+pytestmark = pytest.mark.one_backend
+
 SIZES = {"retinanet": (160, 224), "faster-rcnn-fpn": (160, 224), "ssd300": (300, 300)}
 NAMES = ["Platelets", "RBC", "WBC"]
 
@@ -103,6 +105,7 @@ def trained(request, real_data, tmp_path_factory):
 
 
 @imports("retinanet", "ssd300", "faster-rcnn-fpn")
+@pytest.mark.slow
 def test_detections_match(trained):
     model, x, _, _, detections = trained
     for ours, theirs in zip(
@@ -121,6 +124,7 @@ def test_detections_match(trained):
 
 
 @imports("retinanet", "ssd300")  # Faster R-CNN samples at random; see test_regions
+@pytest.mark.slow
 def test_dense_losses_match(trained):
     model, x, truths, losses, _ = trained
     slots, first = max(len(labels) for _, labels in truths), int(model.has_background)
@@ -138,6 +142,7 @@ def test_dense_losses_match(trained):
 
 
 @imports("retinanet", "ssd300", "faster-rcnn-fpn")
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_imported_boxes(trained):
     model, x, *_ = trained
     other = kdet.build(model.name, ["WBC", "new", "RBC", "Platelets"], weights=model)
@@ -176,6 +181,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(ssd_state, change, message, t
     assert not out.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("ssd state")
 def test_a_training_scripts_checkpoint_gets_cocos_names(ssd_state, tmp_path):
     state = {f"module.{key}": value.half() for key, value in ssd_state.items()}
@@ -191,6 +197,7 @@ def test_a_training_scripts_checkpoint_gets_cocos_names(ssd_state, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [source.name for source in SOURCES.values()])
 def test_addresses_and_categories_are_torchvisions(name):
     weights = reference("torchvision.models").get_model_weights(name).COCO_V1
@@ -234,6 +241,7 @@ def publish_ssd(state, server, folder, **options):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("ssd state")
 def test_coco_weights_are_converted_once_and_keep_the_rows_of_namesakes(
     ssd_state, server, tmp_path, monkeypatch
@@ -250,6 +258,7 @@ def test_coco_weights_are_converted_once_and_keep_the_rows_of_namesakes(
     assert server.asked == [f"/ssd300_vgg16_coco-{start}.pth"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "reason"),
     [({}, "404"), ({"/ssd300_vgg16_coco-b556d3b4.pth": b"other"}, "SHA-256.*not b556d3b4")],
@@ -262,14 +271,13 @@ def test_a_failed_download_stops_with_a_way_on(files, reason, server, tmp_path):
     assert not list(tmp_path.rglob("*.keras"))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("ssd state")
 def test_torch_is_never_imported(ssd_state, server, tmp_path):
     script = """
 import sys, kdet
 from kdet.cli import main
 from kdet.weights import coco_checkpoints
-
-pytestmark = pytest.mark.one_backend
 coco_checkpoints.SERVER, coco_checkpoints.HASHES["ssd300_vgg16"] = sys.argv[1:]
 main("import torchvision zip.pth --model ssd300 --out m.keras".split(), standalone_mode=False)
 print(kdet.build("ssd300", ["dog"], weights="coco").class_names)

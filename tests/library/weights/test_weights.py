@@ -24,7 +24,7 @@ from kdet.weights.timm import REPOSITORIES, pixel_statistics
 from tests.helpers.support import as_numpy, reference, require_imagenet
 from tests.helpers.timm_reference import random_timm, stage_outputs
 
-pytestmark = pytest.mark.one_backend
+pytestmark = [pytest.mark.one_backend, pytest.mark.slow]
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (2, 64, 96, 3)).astype("float32")
 OWN_PIXELS = {"mean": [0.5, 0.2, 0.0], "std": [0.5, 0.3, 1.0]}

@@ -130,6 +130,17 @@ def test_a_few_folders_of_the_same_names(tmp_path):
     assert paths(pairs.split("val")) == first_release_val(pairs.split("all"))
 
 
+def test_a_folder_for_each_class_keeps_every_class_in_training(tmp_path):
+    images = {
+        f"class{label}/{n}": (50 + 3 * label + n, 50, [(label, BOX[0][1])])
+        for label in range(3)
+        for n in range(3)
+    }
+    dataset = load_dataset(write_yolo(tmp_path, {"train": images}))
+    assert paths(dataset.split("val")) == first_release_val(dataset.split("all"))
+    assert {record.truth.labels[0] for record in dataset.split("train")} == {0, 1, 2}
+
+
 def test_records_of_one_name_are_divided_alike_on_every_machine(tmp_path):
     import tensorflow as tf
 

@@ -172,6 +172,7 @@ def test_python_clients_of_the_object_detection_api_call_the_model(model, served
     assert_allclose(found["detection_scores"][0, : len(expected.scores)], expected.scores, 1e-4)
 
 
+@pytest.mark.slow
 def test_an_export_with_proposals(tmp_path, paths):
     model = build("fast-rcnn", max_proposals=12, search_size=48, score_threshold=0.0)
     served = open_model(version := kdet.export(model, tmp_path))
@@ -307,6 +308,7 @@ def test_the_example_clients_with_a_real_server(version, client, expected, tmp_p
             server.kill()
 
 
+@pytest.mark.slow
 def test_an_export_is_the_same_graph_whichever_machine_makes_it(tmp_path, monkeypatch):
     options = {"image_size": 64, "max_proposals": 8, "inference_precision": "auto"}
     model = kdet.build("faster-rcnn-fpn", ["a"], "small", tiny_backbone(), **options)

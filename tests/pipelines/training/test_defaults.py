@@ -72,6 +72,7 @@ def test_fine_tuning_names_the_classes_that_it_drops_and_forgets_the_threshold(c
     assert new.report_threshold is None
 
 
+@pytest.mark.slow
 def test_saved_norms_have_the_statistics_of_the_averaged_kernels(tmp_path):
     """Each epoch is one batch of all four images, and a high rate sets the average apart."""
     changes = {"model": "retinanet", "epochs": 4, "learning_rate": 0.05, "precision": "float32"}

@@ -22,6 +22,8 @@ from tests.helpers.datasets import write_blocks
 from tests.helpers.runs import saved_step, start, write_settings
 from tests.helpers.support import random_boxes, tiny_backbone
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X = RNG.integers(0, 256, (4, 64, 64, 3), dtype="uint8")
 # The first device gets far more objects, so a loss normalised on each device would differ.

@@ -81,6 +81,7 @@ def test_progress_estimates_at_once_and_names_a_starved_device_once(tmp_path):
     assert warning.startswith("The device waits for data 60% of the time")
 
 
+@pytest.mark.slow
 def test_a_run_that_starts_over_keeps_its_better_model(tmp_path, monkeypatch, capsys):
     scores, validated = iter([0.2, 0.6, 0.3, 0.5, 0.4]), []
 
@@ -112,6 +113,7 @@ def test_nothing_is_written_after_a_failure():
     assert done == ["first", "idle"]
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_model_and_a_checkpoint_are_saved(tmp_path, monkeypatch):
     """Each save is held back until a later step, and must still hold its own moment's values."""
     expected, saved = {}, {}
@@ -123,9 +125,9 @@ def test_training_goes_on_while_a_model_and_a_checkpoint_are_saved(tmp_path, mon
         save_as(model, folder, *names)
         saved.setdefault("model", weights(folder / "last.keras"))
 
-    def late_checkpoint(snapshot, path):
+    def late_checkpoint(snapshot, path, previous):
         assert may_save["checkpoint"].wait(60)
-        save(snapshot, path)
+        save(snapshot, path, previous)
         with np.load(path) as arrays:
             saved.setdefault("checkpoint", dict(arrays))
 

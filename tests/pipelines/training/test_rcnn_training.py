@@ -120,6 +120,7 @@ def test_regressors_equal_the_papers_whitened_ridge(tmp_path):
     assert_allclose((features[1::2] @ kernel + bias)[:, 8:], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_rcnn_trains_in_three_stages_and_exports_with_proposals(data, tmp_path, monkeypatch):
     monkeypatch.setattr(linear_heads, "RIDGE", 10.0)  # the paper's suits a hundred times the rows
     light = {"search_size": 64, "max_proposals": 40, "crop_size": 32}
@@ -142,7 +143,7 @@ def test_rcnn_trains_in_three_stages_and_exports_with_proposals(data, tmp_path, 
         tf.constant([p.read_bytes() for p in paths]),
     )
     served = serve(image_bytes=files, proposals=kdet.propose(model, paths))
-    for n, expected in enumerate(kdet.predict(model, paths, score=model.score_threshold)):
+    for n, expected in enumerate(kdet.predict(model, paths)):
         assert_allclose(served["boxes"][n, : served["count"][n]], expected.boxes, atol=0.01)
         assert len(expected.boxes)
     regressed, layer = (
@@ -155,6 +156,7 @@ def test_rcnn_trains_in_three_stages_and_exports_with_proposals(data, tmp_path, 
         serve(image_bytes=files, proposals=np.ones((9, 41, 4), "float32"))
 
 
+@pytest.mark.slow
 def test_alternating_training_freezes_and_shares_the_right_layers(data, tmp_path, monkeypatch):
     def parts(model):
         return {

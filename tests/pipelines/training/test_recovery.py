@@ -16,14 +16,16 @@ from kdet.pipelines.feeding.batches import feed_for
 from kdet.pipelines.feeding.feed import naming_resized_images
 from kdet.pipelines.scoring.report import Evaluation, write_report
 from kdet.pipelines.training import run_data
-from kdet.pipelines.training.run_folder import RunFolder, claimed
+from kdet.pipelines.training.recovery import mend_models_and_checkpoints
+from kdet.pipelines.training.run_folder import RunFolder, claimed, previous
+from kdet.pipelines.training.settings import TrainConfig
 from tests.helpers.commands import refusal, run
 from tests.helpers.datasets import write, write_blocks
 from tests.helpers.runs import after_steps, saved_step, weights, write_settings
 from tests.helpers.support import tiny_backbone
 from tests.stored.make import tiny
 
-pytestmark = pytest.mark.xdist_group("recovery")
+pytestmark = [pytest.mark.xdist_group("recovery"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -155,3 +157,46 @@ def test_a_lock_that_cannot_be_deleted_while_held_as_on_windows_is_released(tmp_
     for _ in range(2):
         with claimed(str(tmp_path), resume=False) as folder:
             assert folder.path == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("saved", "diverged", "kept"),
+    [
+        ((990, 700), 1000, [700, 700]),
+        ((50_000, 49_000), 1000, [50_000, 50_000]),  # a retry at the old rate got past that step
+        ((990,), 1000, [990, 0]),
+        ((90, 80), 100, [0, 0]),
+    ],
+)
+def test_which_checkpoint_follows_a_divergence_and_a_second_one(saved, diverged, kept, tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.checkpoints.mkdir()
+    for file, step in zip(
+        (folder.checkpoint(0), previous(folder.checkpoint(0))), saved, strict=False
+    ):
+        np.savez(file, header=json.dumps({"step": step, "finished": False}))
+    note = {"checkpoint": "latest.npz", "step": diverged, "learning_rate": 1.0, "clip_norm": 10}
+    for expected in kept:
+        folder.divergence.write_text(json.dumps(note))
+        mend_models_and_checkpoints(folder, TrainConfig(model="retinanet", learning_rate=0.1))
+        assert saved_step(tmp_path) == expected
+
+
+def test_the_digest_survives_a_resume_and_a_deleted_training_image(data, tmp_path):
+    for kind, suffix in (("images", "jpg"), ("labels", "txt")):  # it is left out of training
+        shutil.copy(data / kind / f"val/val00.{suffix}", data / kind / f"train/copy.{suffix}")
+    dataset, folder = kdet.load_dataset(data), RunFolder(tmp_path / "run")
+    model = kdet.build("retinanet", dataset.class_names, "small", tiny_backbone(), image_size=64)
+    run_data.note_images(folder, dataset, feed_for(dataset, "train", model))
+    expected, resumed = run_data.content_digest(dataset), run_data.split_as_noted(folder, dataset)
+    (data / "images/train/train00.jpg").unlink()
+    assert run_data.content_digest(resumed) == expected
+
+
+def test_an_export_is_not_evaluated_on_the_val_set_that_it_trained_on(tmp_path, caplog):
+    caplog.set_level("INFO")
+    data = write_blocks(tmp_path / "data", {"val": 10}, mottled=True)
+    (data / "data.yaml").write_text("val: images/val\nnames: [cat, élan]\n", encoding="utf-8")
+    kdet.batches(data, "train", model := tiny("retinanet"))
+    kdet.evaluate(kdet.export(model, tmp_path / "export"), data)
+    assert "Evaluating 2 images" in caplog.text

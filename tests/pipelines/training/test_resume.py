@@ -21,7 +21,7 @@ from tests.helpers.commands import refusal, run
 from tests.helpers.datasets import write
 from tests.helpers.runs import after_steps, contents, saved_step, start, weights, write_settings
 
-pytestmark = pytest.mark.xdist_group("resume")
+pytestmark = [pytest.mark.xdist_group("resume"), pytest.mark.slow]
 
 
 def assert_same_run(folder, other):
@@ -188,4 +188,5 @@ def test_failures_are_named_and_leave_the_checkpoint(settings, folder, tmp_path,
     model.weights[0].assign(model.weights[0] * np.nan)
     with pytest.raises(kdet.InputError, match="the weights are not finite at step 7"):
         Snapshot(model, Position(7, finished=True)).save(folder / "checkpoint/latest.npz")
-    assert contents(folder / "checkpoint") == before
+    after, settings_copy = contents(folder / "checkpoint"), folder / "checkpoint/settings.yaml"
+    assert after == before | {settings_copy: (folder / "config.yaml").read_bytes()}

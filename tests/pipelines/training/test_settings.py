@@ -74,6 +74,7 @@ def test_only_a_long_run_compiles_all_ten_sizes():
     assert sides_for_run(sides, 416, 50_000) == list(range(320, 609, 32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
 def test_checkpoints_get_common_scales_and_keep_their_features(backbone, tmp_path):
     require_imagenet(backbone)

@@ -43,6 +43,7 @@ def test_a_finished_run_is_left_as_it_is_and_knows_its_images(stored):
     assert len(run.model.trained_on.split()) == 8
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_goes_on_from_its_checkpoint(stored, capsys):
     folder = stored / "unfinished"
     step, start = saved_step(folder), weights(folder / "checkpoint/start.keras")

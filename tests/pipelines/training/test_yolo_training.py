@@ -64,6 +64,7 @@ def test_poor_anchors_are_fitted_and_saved(name, tmp_path, caplog):
     )
 
 
+@pytest.mark.slow
 def test_joint_training_by_the_command(tmp_path):
     data = write_yolo(tmp_path / "data", scenes())
     write(tmp_path / "a.tree", TREE)
@@ -83,6 +84,7 @@ def test_joint_training_by_the_command(tmp_path):
     assert set(np.unique(y["labels"])) == {-1, 2, 3, 4}
 
 
+@pytest.mark.slow
 def test_multi_scale_and_mosaic_on_retinanet(tmp_path):
     data = write_yolo(tmp_path / "data", scenes())
     settings = {"preset": "small", "image_size": 64, "epochs": 1, "batch_size": 4}
