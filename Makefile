@@ -20,6 +20,8 @@ lint: .venv/.test
 	$(BIN)/mypy kdet
 	$(BIN)/lint-imports
 
+.venv/.reference: | .venv/.test  # two installations must not write to it at once
+
 # The heavy implementations that tests compare against: several gigabytes.
 references: .venv/.reference .venv/addons/.installed
 

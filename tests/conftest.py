@@ -1,6 +1,8 @@
 import gc
+import importlib.metadata
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -8,7 +10,9 @@ from tests.helpers.support import unavailable
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Compiling takes far longer than running here.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 gc.set_threshold(100_000)  # tracing makes millions of objects, and few are garbage
 
 if os.environ.get("KERAS_BACKEND") != "jax":
@@ -18,6 +22,14 @@ if os.environ.get("KERAS_BACKEND") != "jax":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
+elif importlib.metadata.version("jax").startswith("0.10."):
+    import jax
+
+    # The older emitters compile a third faster. TensorFlow's XLA would abort on this flag, so it
+    # is set only while JAX reads its flags.
+    flags = os.environ["XLA_FLAGS"] + " --xla_cpu_use_fusion_emitters=false"
+    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+        jax.numpy.ones(1) + 1
 
 
 @pytest.fixture(scope="session", autouse=True)

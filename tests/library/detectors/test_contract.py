@@ -29,9 +29,10 @@ PROPOSALS = np.concatenate(
 )
 
 ON_JAX = keras.backend.backend() == "jax"
-# JAX compiles slowly on a CPU, so there one model of each class takes the whole contract.
-SAME_CLASS = ("ssd512", "yolov3", "yolov3-spp")
-NAMES = [name for name in (*MODELS, "anchor-free") if not (ON_JAX and name in SAME_CLASS)]
+# JAX compiles slowly on a CPU. Every model takes its XLA step there, and each family, with and
+# without a proposal network, takes the whole contract.
+FAMILIES = ("retinanet", "yolov3-tiny", "rcnn", "faster-rcnn")
+NAMES = [*(FAMILIES if ON_JAX else MODELS), "anchor-free"]
 QUICK = ("retinanet", "anchor-free", "yolov3-tiny")  # `make test` takes only a step of the others
 
 

@@ -117,8 +117,9 @@ def test_changed_anchors_take_effect_in_training_and_evaluation_without_compile(
 
     before = losses()
     model.anchors = model.anchors.changed(size=12.0)
+    after = losses()
     expected = [float(reloaded(model).compute_loss(X, Y, training=t)) for t in (True, False)]
-    assert_allclose(losses(), expected, rtol=1e-4)
+    assert_allclose(after, expected, rtol=1e-4)
     assert abs(before[0] - expected[0]) > 0.01
 
 

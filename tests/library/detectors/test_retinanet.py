@@ -101,7 +101,10 @@ def test_the_training_loss_matches_torchvision(name):
 def test_every_box_loss_trains(box_loss):
     model = light(loss=MultiTaskLoss(box_loss=box_loss))
     model.compile(keras.optimizers.Adam(3e-3))
-    history = model.fit(X, Y, epochs=30, verbose=0).history["box_loss"]
+    history = []
+    for _ in range(30):
+        model.reset_metrics()
+        history.append(model.train_on_batch(X, Y, return_dict=True)["box_loss"])
     assert history[-1] < 0.9 * history[0]
 
 

@@ -193,7 +193,10 @@ def test_other_box_losses_train(detector, box_loss):
     model = light(detector, box_loss=box_loss)
     model.initialize_heads()
     model.compile(keras.optimizers.Adam(1e-3))
-    history = model.fit(X, Y, epochs=30, verbose=0).history["box_loss"]
+    history = []
+    for _ in range(30):
+        model.reset_metrics()
+        history.append(model.train_on_batch(X, Y, return_dict=True)["box_loss"])
     assert history[-1] < 0.7 * history[0]
 
 

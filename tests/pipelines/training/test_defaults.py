@@ -88,10 +88,18 @@ def test_saved_norms_have_the_statistics_of_the_averaged_kernels(tmp_path):
 
 @pytest.mark.slow
 def test_a_tiled_run_validates_on_whole_pictures_and_stores_its_threshold(tmp_path):
-    changes = {"model": "retinanet", "tile": 128, "image_size": 64, "epochs": 12}
+    changes = {
+        "model": "retinanet",
+        "tile": 128,
+        "image_size": 64,
+        "epochs": 12,
+        "validate_every": 4,
+    }
     run = kdet.train(config=write_settings(tmp_path, **changes), out=tmp_path / "run")
     history = csv.DictReader((run.folder / "history.csv").read_text().splitlines())
-    assert max(float(row["val_AP"]) for row in history) == pytest.approx(run.metrics["AP"])
+    assert max(float(row["val_AP"]) for row in history if row["val_AP"] != "NA") == pytest.approx(
+        run.metrics["AP"]
+    )
     assert run.metrics["AP"] > 0.05
     for name in ("best.keras", "last.keras"):
         assert kdet.load_model(run.folder / name).report_threshold == run.metrics["score"]

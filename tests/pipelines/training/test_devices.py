@@ -159,7 +159,9 @@ def test_everything_together_learns_and_compiles_once(two, tmp_path, monkeypatch
 
     monkeypatch.setattr(Detector, "shortlist", counted("predict", call))
     monkeypatch.setattr(Detector, "augmented", counted("train", Detector.augmented))
-    settings = write_settings(tmp_path, 32, epochs=20, batch_size=8, learning_rate=3e-3)
+    settings = write_settings(
+        tmp_path, 32, epochs=20, batch_size=8, learning_rate=3e-3, validate_every=5
+    )
     options = {"precision": "mixed_float16", "average_weights": True, "accumulate": 2}
     run = kdet.train(config=settings, out=tmp_path / "run", strategy=two, **options)
     assert run.metrics["AP50"] > 0.8
