@@ -121,7 +121,8 @@ def _default_split(dataset: Dataset, model: Model) -> tuple[Dataset, str]:
 
     reason = ""
     if dataset.divided in ("val", "test"):
-        if not has_seen(dataset, UNSPLIT) and count != len(dataset.split("train")):
+        is_its_source = 0 < count == len(dataset.splits["train"])
+        if not (is_its_source or has_seen(dataset, UNSPLIT)):
             log.info("Taking the whole of this %s set; --split val takes 20%%", dataset.divided)
             return dataset, UNSPLIT
         reason = f", since the model trained on this {dataset.divided} set"

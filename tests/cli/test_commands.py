@@ -50,6 +50,7 @@ def folder(training):
     return training[0]
 
 
+@pytest.mark.slow
 def test_training_learns_and_fills_the_run_folder(folder):
     names = {"best.keras", "last.keras", "config.yaml", "history.csv", "metrics.json"}
     assert {path.name for path in folder.iterdir()} == names | {"logs", "samples", "report.html"}
@@ -65,6 +66,7 @@ def test_training_learns_and_fills_the_run_folder(folder):
     assert metrics["AP"] == pytest.approx(best, abs=0.02)
 
 
+@pytest.mark.slow
 def test_progress_goes_to_standard_error_without_tensorflows_noise(training):
     folder, done = training
     lines = done.stderr.splitlines()
@@ -78,6 +80,7 @@ def test_progress_goes_to_standard_error_without_tensorflows_noise(training):
     assert done.stdout.split()[:4] == ["class", "AP", "AP50", "cat"]
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_figures(folder, data):
     metrics = json.loads(run("eval", folder / "best.keras", "--data", data, "--json"))
     assert metrics == json.loads((folder / "metrics.json").read_text())
@@ -85,6 +88,7 @@ def test_eval_repeats_the_runs_figures(folder, data):
     assert voc["AP"] == pytest.approx(metrics["AP50"], abs=0.02)
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_report(folder, data, tmp_path):
     run("eval", folder / "best.keras", "--data", data, "--report", tmp_path)
     trained, evaluated = (
@@ -96,6 +100,7 @@ def test_eval_repeats_the_runs_report(folder, data, tmp_path):
     assert f"{json.loads((folder / 'metrics.json').read_text())['AP']:.3f}" in trained
 
 
+@pytest.mark.slow
 def test_predict_gives_boxes_in_original_pixels(folder, data, tmp_path):
     printed = run("predict", folder, data / "images/val", "--json", "--out", tmp_path)
     assert printed == (tmp_path / "detections.jsonl").read_text()
@@ -109,6 +114,7 @@ def test_predict_gives_boxes_in_original_pixels(folder, data, tmp_path):
         assert np.abs(np.asarray(drawn, int) - np.asarray(plain)).max() > 100
 
 
+@pytest.mark.slow
 def test_predict_never_overwrites_its_input(folder, data, tmp_path):
     shutil.copy(original := data / "images/val/val00.jpg", tmp_path)
     run("predict", folder, tmp_path, "--out", tmp_path)
@@ -116,6 +122,7 @@ def test_predict_never_overwrites_its_input(folder, data, tmp_path):
     assert (tmp_path / "val00-2.jpg").exists()
 
 
+@pytest.mark.slow
 def test_the_export_matches_predict_on_mixed_sizes(folder, data, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -189,6 +196,7 @@ def test_early_stopping_keeps_the_best_weights_across_a_resume(tmp_path, monkeyp
     assert np.array_equal(weights(out / "last.keras"), validated[5])
 
 
+@pytest.mark.slow
 def test_mistakes_get_one_message(folder, data, tmp_path):
     out = ["--out", tmp_path / "out"]
     write(tmp_path / "fake.keras", "text")
@@ -222,6 +230,7 @@ def test_mistakes_get_one_message(folder, data, tmp_path):
     assert (folder / "best.keras").stat().st_mtime_ns == before
 
 
+@pytest.mark.slow
 def test_a_truncated_image_is_named(folder, tmp_path):
     root = write_yolo(tmp_path / "set", scenes())
     path = root / "images/train/train.2.jpg"

@@ -33,7 +33,7 @@ ON_JAX = keras.backend.backend() == "jax"
 # without a proposal network, takes the whole contract.
 FAMILIES = ("retinanet", "yolov3-tiny", "rcnn", "faster-rcnn")
 NAMES = [*(FAMILIES if ON_JAX else MODELS), "anchor-free"]
-QUICK = ("retinanet", "anchor-free", "yolov3-tiny")  # `make test` takes only a step of the others
+QUICK = ("anchor-free", "yolov3-tiny")  # `make test` takes only a step of the others
 
 
 def case(name):
