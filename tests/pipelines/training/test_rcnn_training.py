@@ -137,13 +137,15 @@ def test_rcnn_trains_in_three_stages_and_exports_with_proposals(data, tmp_path, 
 
     records = kdet.load_dataset(data).split("val")
     paths = [record.path for record in records]
-    loaded = tf.saved_model.load(kdet.export(model, tmp_path / "export"))
+    loaded = tf.saved_model.load(
+        kdet.export(model, tmp_path / "export", score=model.score_threshold)
+    )
     serve, files = (
         loaded.signatures["serving_default"],
         tf.constant([p.read_bytes() for p in paths]),
     )
     served = serve(image_bytes=files, proposals=kdet.propose(model, paths))
-    for n, expected in enumerate(kdet.predict(model, paths)):
+    for n, expected in enumerate(kdet.predict(model, paths, score=model.score_threshold)):
         assert_allclose(served["boxes"][n, : served["count"][n]], expected.boxes, atol=0.01)
         assert len(expected.boxes)
     regressed, layer = (
