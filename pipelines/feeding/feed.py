@@ -196,7 +196,7 @@ class Feed:
 
     def _batched(self, examples: tf.data.Dataset, size: int, full: bool = False) -> tf.data.Dataset:
         # With `full` there is no remainder, and dropping it makes the size static.
-        batches = examples.batch(size, drop_remainder=full, num_parallel_calls=2)
+        batches = examples.batch(size, drop_remainder=full)
         # The tuner's thread can miss its cancellation. The end of an epoch then waits for its next
         # round, which takes up to as long again as the epoch did.
         options = tf.data.Options()

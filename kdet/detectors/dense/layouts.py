@@ -48,7 +48,7 @@ class PyramidAnchors(Layout):
     rounds the anchors as torchvision does.
     """
 
-    enough_recall = 0.5
+    enough_recall = 0.98
     size: float = 32.0
     scales: Sequence[float] = (1.0, 2 ** (1 / 3), 2 ** (2 / 3))
     ratios: Sequence[float] = (0.5, 1.0, 2.0)
@@ -67,16 +67,22 @@ class PyramidAnchors(Layout):
         return pyramid_anchors(image_size, self.strides, self.sizes(image_size), self.on_corners)
 
     def fitted(self, boxes: np.ndarray, image_size: Size) -> Self:
-        """Shrinks them no more than it must, since every object then goes to a coarser map."""
+        """Smaller anchors send every object to a coarser map, where it is learnt more slowly.
+
+        So they shrink to 16 px if nearly all boxes then match, and else only until half do.
+        """
         spreads = (np.linspace(tail, 1 - tail, len(self.ratios)) for tail in (0.03, 0.1, 0.2))
         found = (np.quantile(boxes[:, 1] / boxes[:, 0], shares).round(3) for shares in spreads)
-        ratios, best = [self.ratios, *(tuple(values.tolist()) for values in found)], self
-        for size in (self.size, 32.0, 24.0, 16.0, 12.0):  # less would leave gaps between cells
-            choices = [best, *(self.changed(size=size, ratios=values) for values in ratios)]
-            best = max(choices, key=lambda layout: layout.recall(boxes, image_size))
-            if best.recall(boxes, image_size) >= self.enough_recall:
-                break
-        return best
+        ratios = [self.ratios, *(tuple(values.tolist()) for values in found)]
+
+        def recall(layout: Self) -> float:
+            return layout.recall(boxes, image_size)
+
+        sizes = (self.size, 32.0, 24.0, 16.0, 12.0)  # less would leave gaps between the cells
+        best = [max((self.changed(size=s, ratios=r) for r in ratios), key=recall) for s in sizes]
+        if recall(modest := max(best[:4], key=recall)) >= self.enough_recall:
+            return modest
+        return next((x for x in (self, *best) if recall(x) >= 0.5), max(best, key=recall))
 
 
 @keras.saving.register_keras_serializable("kdet")

@@ -44,9 +44,11 @@ def test_short_options_change_the_presets_parts_and_a_detectors_own():
         small(score_treshold=0.1)
 
 
-@pytest.mark.parametrize(("side", "size"), [(30, 32), (20, 24), (13, 16), (9, 12)])
-def test_retinanets_anchors_shrink_only_until_most_boxes_match(side, size):
-    boxes = np.repeat([[side, side], [9.0, 9.0]], [60, 40], axis=0)
+@pytest.mark.parametrize(
+    ("side", "few", "size"), [(50, 20, 24), (30, 9, 32), (20, 9, 24), (13, 9, 16), (9, 9, 12)]
+)
+def test_retinanets_anchors_shrink_a_little_for_all_boxes_or_far_for_most(side, few, size):
+    boxes = np.repeat([[side, side], [few, few]], [60, 40], axis=0).astype(float)
     assert parts.PyramidAnchors().fitted(boxes, (320, 320)).size == size
 
 
