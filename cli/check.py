@@ -24,7 +24,9 @@ _COUNTS = {
 @click.option("--draw", type=Path, metavar="DIR", help="Save augmented training pictures here.")
 @click.option("--samples", type=click.IntRange(1), default=16, help="To draw.")
 @click.option("--model", metavar="NAME", help="Check this detector's anchors, and draw for it.")
-@click.option("--preset", type=click.Choice(["paper", "small"]), help="As in `kdet train`.")
+@click.option(
+    "--preset", type=click.Choice(["nano", "small", "paper", "large"]), help="As in `kdet train`."
+)
 @click.option("--image-size", type=image_size, metavar="N|HxW", help="As in `kdet train`.")
 @click.option("--config", metavar="YAML", help="As in `kdet train`.")
 def check(

@@ -1,3 +1,4 @@
+import time
 from typing import Any
 
 import click
@@ -8,12 +9,16 @@ from kdet.cli.options import image_size
 
 
 @click.command()
-@click.option("--model", metavar="NAME", help="A detector; see `kdet models`.")
+@click.option(
+    "--model",
+    metavar="NAME",
+    help="A detector; see `kdet models`. [default: retinanet, in a preset for this machine]",
+)
 @click.option("--data", metavar="PATH", help="A dataset in any format. [default: built-in]")
 @val_data_option
 @click.option(
     "--preset",
-    type=click.Choice(["paper", "small"]),
+    type=click.Choice(["nano", "small", "paper", "large"]),
     help="The published network, or a light one for a CPU. [default: paper; small without --data]",
 )
 @click.option("--backbone", metavar="NAME", help="Replaces the preset's; see `kdet models`.")
@@ -38,6 +43,7 @@ from kdet.cli.options import image_size
     "--max-detections", type=int, help="In one image or tile. [default: 100, more for fuller data]"
 )
 @click.option("--epochs", type=int, help="[default: 30, more for a small dataset or from scratch]")
+@click.option("--minutes", type=float, help="Fit the whole run into this time, report included.")
 @click.option("--batch-size", type=int, help="Images in one update. [default: 8 for each device]")
 @click.option("--accumulate", type=int, metavar="N", help="Take each batch in N passes, to fit.")
 @click.option("--learning-rate", type=float, help="Its peak. [default: the preset's]")
@@ -53,8 +59,10 @@ from kdet.cli.options import image_size
 @click.option("--resume", is_flag=True, help="Go on with the run in --out, or the latest in runs/.")
 def train(**options: Any) -> None:
     """Train a detector, and keep its best and last model."""
+    began = time.monotonic()
     start_tensorflow()
     from kdet.pipelines.training.train import train
 
-    run = train(**{key: value for key, value in options.items() if value is not None})
+    given = {key: value for key, value in options.items() if value is not None}
+    run = train(began=began, **given)
     print_metrics(run.metrics)

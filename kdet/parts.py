@@ -14,6 +14,7 @@ from kdet.networks.heads import SharedTowers as SharedTowers
 from kdet.networks.necks import ExtraLayers as ExtraLayers
 from kdet.networks.necks import FeaturePyramid as FeaturePyramid
 from kdet.networks.necks import Neck as Neck
+from kdet.networks.necks import SimplePyramid as SimplePyramid
 from kdet.ops.boxes import iou_and_union as iou_and_union
 from kdet.ops.coding import Coder as Coder
 from kdet.ops.coding import DeltaCoder as DeltaCoder

@@ -23,7 +23,7 @@ from kdet.errors import InputError
 from kdet.losses.focal import FocalLoss
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.networks.heads import SharedTowers
-from kdet.networks.necks import FeaturePyramid
+from kdet.networks.necks import FeaturePyramid, SimplePyramid
 from kdet.ops.anchors import anchor_shapes
 
 FINE_TUNING_RATE = 5e-4  # at most, since a detector given as weights may lack the preset's norms
@@ -105,8 +105,8 @@ def _ssd(size: int) -> dict[str, Preset]:
     )
 
 
-MODELS: dict[str, dict[str, Preset]] = {
-    "retinanet": _presets(
+def _retinanet() -> dict[str, Preset]:
+    presets = _presets(
         replace(_RETINANET, kernel_rms=0.06, box_loss="smooth_l1"),
         "64 wide, two-layer towers, ATSS",
         learning_rate=1.5e-3,
@@ -122,7 +122,29 @@ MODELS: dict[str, dict[str, Preset]] = {
             "assigner": AdaptiveAssigner(),
             "nms_threshold": 0.6,
         },
-    ),
+    )
+    small = presets["small"]
+    light = {"neck": FeaturePyramid(32, "P5"), "head": SharedTowers(depth=1, norm=True)}
+    nano = replace(
+        small,
+        summary="32 wide, one-layer towers, ATSS",
+        backbone="mobilenetv3-small",
+        options=small.options | light,
+    )
+    large = replace(
+        small,
+        summary="a transformer, 128 wide, two-layer towers, ATSS",
+        backbone="dinov2",
+        image_size=384,
+        crop=320,
+        learning_rate=7e-4,
+        options=small.options | {"neck": SimplePyramid(128)},
+    )
+    return presets | {"nano": nano, "large": large}
+
+
+MODELS: dict[str, dict[str, Preset]] = {
+    "retinanet": _retinanet(),
     "ssd300": _ssd(300),
     "ssd512": _ssd(512),
     "yolov1": _presets(

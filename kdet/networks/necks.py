@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import keras
 from keras import initializers, layers, ops
 
+from kdet.networks.backbones.imagenet import standardized
 from kdet.networks.backbones.stages import features_of
 from kdet.ops.part import Part
 from kdet.ops.types import Tensor
@@ -57,6 +58,33 @@ class FeaturePyramid(Neck):
         pyramid = feature_pyramid(features, self.width, lowest=3)
         p6 = halve((features | pyramid)[self.p6_from], "p6")
         return [*pyramid.values(), p6, halve(layers.ReLU()(p6), "p7")]
+
+
+@keras.saving.register_keras_serializable("kdet")
+@dataclass(frozen=True)
+class SimplePyramid(Neck):
+    """P3 to P7 from the one map of a vision transformer, "C4", as in ViTDet (Li et al., 2022).
+
+    A patch hides where its edges lie, so P3 also gets two small convolutions of the image.
+    """
+
+    width: int = 128
+
+    def __call__(self, backbone: keras.Model, images: Tensor) -> list[Tensor]:
+        def conv(x: Tensor, filters: int, size: int, stride: int, name: str) -> Tensor:
+            x = layers.ZeroPadding2D(size // 2)(x) if size > 1 else x
+            x = layers.Conv2D(filters, size, stride, name=name)(x)
+            return layers.LayerNormalization(name=f"{name}_norm")(x)
+
+        detail = layers.Conv2D(32, 4, 4, activation="relu", name="detail2")(standardized(images))
+        detail = conv(detail, self.width, 3, 2, "detail3")
+        tokens = features_of(backbone, images, ("C4",))["C4"]
+        maps = [conv(tokens, self.width, 1, 1, "p4")]
+        finer = layers.UpSampling2D(2)(conv(tokens, self.width, 1, 1, "lateral3"))
+        maps.insert(0, conv(layers.ReLU()(layers.Add()([finer, detail])), self.width, 3, 1, "p3"))
+        for level in (5, 6, 7):
+            maps.append(conv(layers.ReLU()(maps[-1]), self.width, 3, 2, f"p{level}"))
+        return maps
 
 
 class L2Norm(layers.Layer):

@@ -24,7 +24,7 @@ class Tensors:
 
     def take(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
         """Remove a tensor, and return it transposed to `shape`, which is in Keras's order."""
-        axes = {4: (2, 3, 1, 0), 2: (1, 0)}.get(len(shape), (0,))
+        axes = {4: (2, 3, 1, 0), 2: (1, 0)}.get(len(shape), tuple(range(len(shape))))
         expected = tuple(shape[axis] for axis in np.argsort(axes))
         if (found := self.peek(key).shape) != expected:
             raise InputError(f"{self.misfit}: {key} has shape {found}, not {expected}")

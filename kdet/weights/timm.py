@@ -16,17 +16,20 @@ from kdet.networks.backbones.imagenet import IMAGENET, PixelStatistics
 from kdet.networks.conv_norm import ConvNorm
 from kdet.networks.darknet.backbones import DARKNET53_BLOCKS
 from kdet.storage.reading import read_text, reading
+from kdet.weights.dinov2 import load_dinov2
 from kdet.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-# Every backbone that has ImageNet weights. All of these take ImageNet's mean and std.
+# Every backbone that has pretrained weights. All of these take ImageNet's mean and std.
 REPOSITORIES = {
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet34": "timm/resnet34.a1_in1k",
     "resnet50": "timm/resnet50.a1_in1k",
     "resnet101": "timm/resnet101.a1_in1k",
     "mobilenetv3": "timm/mobilenetv3_large_100.ra_in1k",
+    "mobilenetv3-small": "timm/mobilenetv3_small_100.lamb_in1k",
+    "dinov2": "timm/vit_small_patch14_dinov2.lvd142m",
     "vgg16": "timm/vgg16.tv_in1k",
     "darknet53": "timm/darknet53.c2ns_in1k",
 }
@@ -92,7 +95,10 @@ def pixel_statistics(weights: Path) -> PixelStatistics:
 def load_backbone(backbone: keras.Model, path: Path) -> None:
     """Every tensor but the classifier's must fit."""
     tensors = _read(path, backbone.name)
-    tensors.load_backbone(backbone)
+    if backbone.name == "dinov2":
+        load_dinov2(backbone, tensors)
+    else:
+        tensors.load_backbone(backbone)
     tensors.finish(unused=r"^(fc|head|pre_logits|conv_head|classifier)\.")
 
 

@@ -72,11 +72,11 @@ def make_schedule(config: TrainConfig, total_steps: int) -> Callable[[Any], Tens
 
 
 def make_optimizer(config: TrainConfig, total_steps: int) -> keras.optimizers.Optimizer:
-    """`config` must be `completed`."""
+    """`config` must be `completed`. With `minutes`, the rate is a variable that the loop sets."""
     decay = config.weight_decay
     assert decay is not None
     common = {
-        "learning_rate": make_schedule(config, total_steps),
+        "learning_rate": 0.0 if config.minutes else make_schedule(config, total_steps),
         "global_clipnorm": config.clip_norm or None,
         "use_ema": config.average_weights,
         # The average spans about a twentieth of the run, so short runs forget their start too.
@@ -88,5 +88,5 @@ def make_optimizer(config: TrainConfig, total_steps: int) -> keras.optimizers.Op
         optimizer = SGD(momentum=config.momentum, weight_decay=decay, **common)
     else:
         optimizer = AdamW(beta_1=config.momentum, weight_decay=decay, **common)
-    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "slow-"])
     return optimizer

@@ -53,6 +53,8 @@ def begin(
         mend_settings(folder)
     if not folder.config.exists():
         config = TrainConfig.load(file, arguments).for_devices(cluster.replicas)
+        if config.minutes and cluster.workers > 1:
+            raise InputError("`minutes` is for one machine; give --epochs")
         config.save(folder.config)
         folder.publish()
         return _new(folder, config, loaded)
@@ -98,7 +100,7 @@ def _new(folder: RunFolder, config: TrainConfig, loaded: Dataset | None) -> Setu
     config = config.completed(per_epoch, **choices)
     if config.multi_scale is True:
         assert config.epochs is not None
-        steps = config.epochs * per_epoch
+        steps = 0 if config.minutes else config.epochs * per_epoch
         model.multi_scale = sides_for_run(model.multi_scale, max(model.image_size), steps)
     save_settings(folder, config, dataset)
     note_images(folder, dataset, feed)

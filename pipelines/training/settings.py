@@ -12,6 +12,7 @@ import pydantic
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from kdet.backend.precision import gpu_capability
 from kdet.detectors.catalog import find_preset
 from kdet.detectors.sizes import MOST_DETECTIONS
 from kdet.errors import InputError
@@ -26,6 +27,7 @@ FORMAT_VERSION = 1  # of the run folder
 
 DEMO_SETTINGS = {"preset": "small", "image_size": 192, "epochs": 14}
 MIN_EPOCHS, MAX_EPOCHS, TARGET_STEPS = 30, 150, 1000
+MAX_TIMED_EPOCHS = 1000  # with `minutes`
 FROM_SCRATCH = 5  # times as many epochs as with pretrained weights
 VALIDATIONS = 10  # in a run
 
@@ -71,6 +73,7 @@ class TrainConfig(pydantic.BaseModel):
 
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
+    minutes: PositiveFloat | None = None
     batch_size: PositiveInt | None = None
     accumulate: PositiveInt = 1
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -101,12 +104,12 @@ class TrainConfig(pydantic.BaseModel):
         settings = given_settings(file, arguments)
         if name := model_name(settings):
             settings["model"] = name
-        if "model" not in settings:
-            raise InputError("no model was named; give --model, one of those in `kdet models`")
         if settings.get("tile"):
             settings.setdefault("image_size", settings["tile"])
         if "data" not in settings:
             settings = DEMO_SETTINGS | settings
+        if "model" not in settings:
+            settings = _best_for_this_machine(settings) | settings
         return cls._checked(settings, file, arguments)
 
     @classmethod
@@ -126,6 +129,10 @@ class TrainConfig(pydantic.BaseModel):
             raise InputError("`tree` and `image_labels` are only for yolo9000")
         if config.recipe() not in preset.recipes:
             raise InputError("`alternating` is only for faster-rcnn and faster-rcnn-fpn")
+        if config.minutes and config.recipe() != "one stage":
+            raise InputError("`minutes` is not for rcnn or `alternating`, which train in stages")
+        if config.minutes and (config.warmup_steps is not None or config.drop_steps):
+            raise InputError("with `minutes`, there are no `warmup_steps` or `drop_steps`")
         if config.val_data and not config.data:
             raise InputError("--val-data needs --data")
         if config.tree_map and not config.tree:
@@ -192,6 +199,8 @@ class TrainConfig(pydantic.BaseModel):
         batch_size = self.batch_size or IMAGES_PER_DEVICE
         if self.steps:
             epochs = math.ceil(self.steps / per_epoch)
+        elif self.minutes:
+            epochs = self.epochs or MAX_TIMED_EPOCHS
         else:
             least = max(MIN_EPOCHS, math.ceil(CROP_PASSES / seen))
             enough = min(max(math.ceil(TARGET_STEPS / per_epoch), least), MAX_EPOCHS)
@@ -206,13 +215,10 @@ class TrainConfig(pydantic.BaseModel):
             rate, decay = 0.01 * batch_size / 16, 1e-4
         else:
             rate, decay = base_rate * math.sqrt(batch_size / 8), 0.05
-        choices |= {
-            "mosaic": preset.mosaic,
-            "learning_rate": rate,
-            "weight_decay": decay,
-            "warmup_steps": min(epochs * per_epoch // 10, 500),
-            "validate_every": max(round(epochs / VALIDATIONS), 1),
-        }
+        choices |= {"mosaic": preset.mosaic, "learning_rate": rate, "weight_decay": decay}
+        if not self.minutes:  # or the clock decides these
+            choices["warmup_steps"] = min(epochs * per_epoch // 10, 500)
+            choices["validate_every"] = max(round(epochs / VALIDATIONS), 1)
         open_choices = {key: value for key, value in choices.items() if getattr(self, key) is None}
         return self.model_copy(update={**open_choices, "epochs": epochs})
 
@@ -247,6 +253,9 @@ def given_settings(file: StrPath | None, arguments: dict[str, Any]) -> dict[str,
             settings.pop("crop", None)  # it was chosen for the old ones
         if "tile" in changed:
             settings.pop("image_size", None)  # it was chosen for the old tile
+        if "minutes" in changed:
+            for key in ("epochs", "steps", "warmup_steps", "validate_every"):
+                settings.pop(key, None)
     if "epochs" in given:
         settings.pop("steps", None)
     settings |= given
@@ -257,6 +266,12 @@ def given_settings(file: StrPath | None, arguments: dict[str, Any]) -> dict[str,
         for key, value in settings.items()
         if value is not None
     }
+
+
+def _best_for_this_machine(settings: dict[str, Any]) -> dict[str, str]:
+    has_own_start = bool(settings.keys() & {"backbone", "weights"})
+    is_large = gpu_capability() is not None and not has_own_start
+    return {"model": "retinanet", "preset": "large" if is_large else "small"}
 
 
 def model_name(settings: dict[str, Any]) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,20 +51,25 @@ def train(
     config: StrPath | None = None,
     resume: bool = False,
     strategy: tf.distribute.Strategy | None = None,
+    began: float | None = None,
     **settings: Any,
 ) -> Run:
     """What `kdet train` does. `settings` are those of a config file, and win over `config`.
 
     Without `data` it trains on the built-in dataset. With `resume` it goes on with the run in
     `out`, if there is one. `strategy` replaces the default one, which has all the GPUs.
+    `minutes` count from now, or from `began`, which is a `time.monotonic()`.
     """
+    began = time.monotonic() if began is None else began
     set_up_devices()
     cluster = Cluster(strategy)
     loaded = data if isinstance(data, Dataset) else None
     paths = {"data": loaded.path, "val_data": loaded.val_path} if loaded else {"data": data}
     arguments = {"model": model, **paths, **settings}
     if not resume:  # now, so that a mistake leaves no folder
-        arguments["model"] = model = TrainConfig.load(config, arguments).model
+        chosen = TrainConfig.load(config, arguments)
+        model = chosen.model
+        arguments |= {"model": model, "preset": chosen.preset}
     elif out is None:
         model = model_name(given_settings(config, arguments))
     with cluster.naming_lost_workers(), ExitStack() as stack:
@@ -77,7 +83,8 @@ def train(
             setup = join(folder, loaded)
         if setup is not None:
             stack.enter_context(naming_lack_of_memory(setup.config, setup.model))
-            _fit(Fitting(setup.config, setup.dataset, folder, cluster), setup.model, setup.feed)
+            run = Fitting(setup.config, setup.dataset, folder, cluster, began)
+            _fit(run, setup.model, setup.feed)
         cluster.wait()  # the others are done with the checkpoints
         with cluster.led_by_chief() as shared:
             if cluster.is_chief:

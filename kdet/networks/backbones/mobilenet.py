@@ -1,4 +1,4 @@
-"""MobileNetV3-Large (Howard et al., 2019), as timm has it."""
+"""MobileNetV3 (Howard et al., 2019), as timm has it."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from kdet.networks.conv_norm import ConvNorm
 from kdet.ops.types import Tensor
 
 # Each block's kernel size, stride, and expanded, squeezed (0 for none) and output channels.
-STAGES = (
+LARGE = (
     ((3, 1, 16, 0, 16),),
     ((3, 2, 64, 0, 24), (3, 1, 72, 0, 24)),
     ((5, 2, 72, 24, 40), (5, 1, 120, 32, 40), (5, 1, 120, 32, 40)),
@@ -18,20 +18,32 @@ STAGES = (
     ((3, 1, 480, 120, 112), (3, 1, 672, 168, 112)),
     ((5, 2, 672, 168, 160), (5, 1, 960, 240, 160), (5, 1, 960, 240, 160)),
 )
+SMALL = (
+    ((3, 2, 16, 8, 16),),
+    ((3, 2, 72, 0, 24), (3, 1, 88, 0, 24)),
+    ((5, 2, 96, 24, 40), (5, 1, 240, 64, 40), (5, 1, 240, 64, 40)),
+    ((5, 1, 120, 32, 48), (5, 1, 144, 40, 48)),
+    ((5, 2, 288, 72, 96), (5, 1, 576, 144, 96), (5, 1, 576, 144, 96)),
+)
+# name: (stages, how many of them use ReLU and not hard swish)
+MOBILENETS = {"mobilenetv3": (LARGE, 3), "mobilenetv3-small": (SMALL, 2)}
 
 
-def mobilenetv3(frozen_norm: bool = False, pixels: PixelStatistics = IMAGENET) -> keras.Model:
+def mobilenet(
+    network: str, frozen_norm: bool = False, pixels: PixelStatistics = IMAGENET
+) -> keras.Model:
     """Each level is the last expansion at its stride, which is where the paper detects from.
 
     Layers carry timm's names, with "-" in place of ".".
     """
+    stages, with_relu = MOBILENETS[network]
     conv = partial(ConvNorm, frozen_norm=frozen_norm)
     images = keras.Input((None, None, 3), name="images")
     x = standardized(images, pixels)
     x = layers.Activation("hard_swish")(conv(16, 3, 2, name="conv_stem")(x))
     levels = []
-    for stage, blocks in enumerate(STAGES):
-        activate = partial(layers.Activation, "relu" if stage < 3 else "hard_swish")
+    for stage, blocks in enumerate(stages):
+        activate = partial(layers.Activation, "relu" if stage < with_relu else "hard_swish")
         for index, (size, stride, expanded, squeezed, filters) in enumerate(blocks):
             name, branch = f"blocks-{stage}-{index}", x
             if stage:
@@ -44,9 +56,10 @@ def mobilenetv3(frozen_norm: bool = False, pixels: PixelStatistics = IMAGENET) -
                 branch = _squeeze_and_excite(branch, squeezed, f"{name}-se")
             last = "conv_pwl" if stage else "conv_pw"
             branch = conv(filters, 1, name=f"{name}-{last}")(branch)
-            x = layers.Add()([x, branch]) if x.shape[-1] == filters else branch
-    levels.append(layers.Activation("hard_swish")(conv(960, 1, name="blocks-6-0-conv")(x)))
-    return keras.Model(images, {f"C{n}": x for n, x in enumerate(levels, 1)}, name="mobilenetv3")
+            x = layers.Add()([x, branch]) if stride == 1 and x.shape[-1] == filters else branch
+    x = conv(6 * x.shape[-1], 1, name=f"blocks-{len(stages)}-0-conv")(x)
+    levels.append(layers.Activation("hard_swish")(x))
+    return keras.Model(images, {f"C{n}": x for n, x in enumerate(levels, 1)}, name=network)
 
 
 def _squeeze_and_excite(x: Tensor, squeezed: int, name: str) -> Tensor:

@@ -21,12 +21,17 @@ def features_of(backbone: keras.Model, images: Tensor, levels: Sequence[str]) ->
 
 
 def freeze_stages(backbone: keras.Model, stages: int) -> None:
-    """Train only the layers after "C<stages>". 0 trains them all."""
+    """Train only the layers after "C<stages>". 0 trains them all.
+
+    A stage without a map of its own may end in a layer that is named "end_of_C<n>".
+    """
     frozen = []
     if stages:
-        levels = [level for level in backbone.output if level <= f"C{stages}"]
+        marks = (layer for layer in backbone.layers if layer.name.startswith("end_of_"))
+        ends = {mark.name.removeprefix("end_of_"): mark.output for mark in marks} | backbone.output
+        levels = [level for level in ends if level <= f"C{stages}"]
         if not levels:
             raise InputError(f"the backbone {backbone.name} has no stage {stages} to freeze")
-        frozen = keras.Model(backbone.inputs[0], backbone.output[max(levels)]).layers
+        frozen = keras.Model(backbone.inputs[0], ends[max(levels)]).layers
     for layer in backbone.layers:
         layer.trainable = layer not in frozen

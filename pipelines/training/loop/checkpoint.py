@@ -26,6 +26,8 @@ class Position:
     losses: dict[str, float] = field(default_factory=dict)  # summed over the epoch so far
     history: list[dict[str, float]] = field(default_factory=list)  # a row for each ended epoch
     finished: bool = False  # the weights are then the final ones, and the optimizer is gone
+    seconds: float = 0.0  # of a run's `minutes` that are used
+    share: float = 0.0  # of such a run's schedule that is done
 
 
 class Snapshot:

@@ -4,10 +4,11 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
 
 import keras
 import numpy as np
@@ -28,6 +29,7 @@ from kdet.pipelines.training.loop.checkpoint import (
     Snapshot,
     restore_checkpoint,
 )
+from kdet.pipelines.training.loop.deadline import Deadline
 from kdet.pipelines.training.loop.history import History
 from kdet.pipelines.training.loop.interrupts import HeldSignals
 from kdet.pipelines.training.loop.progress import Progress, say
@@ -53,6 +55,7 @@ class Fitting:
     dataset: Dataset
     folder: RunFolder
     cluster: Cluster
+    began: float = field(default_factory=time.monotonic)  # the command, for `minutes`
 
     @property
     def rows_at_once(self) -> int:
@@ -94,7 +97,7 @@ class _Stage:
 
     def __init__(self, run: Fitting, model: Detector, number: int, examples: int) -> None:
         config = run.config
-        assert config.epochs and config.batch_size and config.validate_every
+        assert config.epochs and config.batch_size
         self.run, self.model, self.number = run, model, number
         self.epochs, self.every = config.epochs, config.validate_every
         self.steps = math.ceil(examples / config.batch_size)
@@ -119,6 +122,15 @@ class _Stage:
             weights = set(map(id, model.weights))
             for n, state in enumerate(v for v in model.variables if id(v) not in weights):
                 state.assign([self._seed("generator", n), 0])
+        self.deadline = self._deadline() if config.minutes else None
+
+    def _deadline(self) -> Deadline:
+        model, config = self.model, self.run.config
+        assert config.batch_size
+        # A forward pass is about half a step, but of whole images where a step may see crops.
+        seen = math.prod(min((config.crop or side) / side, 1) for side in model.image_size)
+        validation = len(self.run.dataset.split("val")) / config.batch_size / 2 / seen
+        return Deadline(config, self.position, self.run.began, self.epochs * self.steps, validation)
 
     def train(self, training: Feed, saved_as: Detector) -> None:
         model, position = self.model, self.position
@@ -126,6 +138,8 @@ class _Stage:
             return
         self._announce()
         self.step = self._step_function()
+        if self.deadline:
+            self.step.set_rate(self.deadline.rate())
         self.ahead = RunAhead(self.step, self.step.placed(self._batches(training)))
         with ExitStack() as stack:
             stack.enter_context(self._noting_divergence())
@@ -154,7 +168,8 @@ class _Stage:
 
     def _announce(self) -> None:
         model, run = self.model, self.run
-        line = f"{self.epochs} epochs of {self.steps} steps, {model.dtype_policy.name}"
+        length = f"{run.config.minutes:g} minutes, in" if self.deadline else self.epochs
+        line = f"{length} epochs of {self.steps} steps, {model.dtype_policy.name}"
         if model.jit_compile:
             line += " with XLA"
         if run.cluster.replicas > 1:
@@ -193,20 +208,29 @@ class _Stage:
             data = ValidationData(run.dataset, training, run.rows_at_once, self._seed("norms", 0))
             validation = Validation(self.model, saved_as, data, run.folder, self.background)
         to_come = sum(map(self._is_validated, range(len(self.position.history), self.epochs)))
-        schedule = make_schedule(run.config, self.epochs * self.steps)
-        return _Chief(
-            Progress(run.folder.log, self.epochs, self.steps, self.position.step, to_come),
-            History(run.folder.path, self.number, schedule),
-            validation,
+        progress = Progress(
+            run.folder.log, self.epochs, self.steps, self.position.step, to_come, self.deadline
         )
+        return _Chief(progress, History(run.folder.path, self.number), validation)
+
+    @cached_property
+    def _schedule(self) -> Callable[[int], Any]:
+        return make_schedule(self.run.config, self.epochs * self.steps)
+
+    def _is_out_of_time(self) -> bool:
+        return self.deadline is not None and self.deadline.is_up()
 
     def _is_validated(self, epoch: int) -> bool:
+        if self._is_out_of_time():
+            return True
+        if self.every is None:
+            return self.deadline is not None and self.deadline.wants_validation()
         return not self.number and is_due(epoch, self.every, self.epochs)
 
     def _epoch(self) -> None:
         position, cluster = self.position, self.run.cluster
         end = (len(position.history) + 1) * self.steps
-        while position.step < end:
+        while position.step < end and not self._is_out_of_time():
             self._start_step()
             # Several machines must all find a bad loss or a signal at the same step.
             if cluster.workers > 1 and position.step % STEPS_BETWEEN_VOTES:
@@ -222,7 +246,8 @@ class _Stage:
         position.history.append(row)
         position.losses = {}
         out_of_patience = self._record(row)
-        position.finished = cluster.anywhere(out_of_patience or end == self.epochs * self.steps)
+        is_last = end == self.epochs * self.steps or self._is_out_of_time()
+        position.finished = cluster.anywhere(out_of_patience or is_last)
 
     def _start_step(self) -> None:
         """A step that compiles is read by itself, and says nothing of the run's pace."""
@@ -251,6 +276,9 @@ class _Stage:
             for name, value in losses.items():
                 position.losses[name] = position.losses.get(name, 0.0) + value
         self.background.check()
+        if self.deadline:
+            self.deadline.stepped(len(stretch.losses), stretch.seconds, is_timed)
+            self.step.set_rate(self.deadline.rate())
         if self.chief:
             self.chief.progress.stepped(stretch, self._means(), is_timed)
 
@@ -264,7 +292,9 @@ class _Stage:
             return {}
         self.step.sync()
         figures = self.chief.validation.measure(lambda: bool(self.signals.received))
-        self.chief.progress.validated(time.perf_counter() - began)
+        self.chief.progress.validated(seconds := time.perf_counter() - began)
+        if self.deadline:
+            self.deadline.validated(seconds)
         return figures
 
     def _record(self, row: dict[str, float]) -> bool:
@@ -276,7 +306,8 @@ class _Stage:
         if self.chief.validation and "val_AP" in row:
             waited = since_best(history)
             self.chief.validation.save(self.position.step, deciding_score(row), is_best=not waited)
-        self.background.submit(partial(self.chief.history.write, [*history], self.position.step))
+        rate = self.deadline.rate if self.deadline else partial(self._schedule, self.position.step)
+        self.background.submit(partial(self.chief.history.write, [*history], rate))
         if out_of_patience := 0 < self.run.config.patience <= waited:
             self.run.say(f"Stopping early: no better AP in {waited} validations")
         return out_of_patience

@@ -11,22 +11,21 @@ from kdet.storage.atomic import replacing
 
 
 class History:
-    """Of one stage. `rate_at` gives the learning rate after a number of steps."""
+    """Of one stage."""
 
-    def __init__(self, folder: Path, stage: int, rate_at: Callable[[int], Any]) -> None:
+    def __init__(self, folder: Path, stage: int) -> None:
         self.file = folder / (f"history-stage{stage}.csv" if stage else "history.csv")
         self.logs = folder / "logs" / (f"stage{stage}" if stage else "")
-        self.rate_at = rate_at
         self.writers: dict[str, Any] = {}
 
-    def write(self, rows: list[dict[str, float]], step: int) -> None:
+    def write(self, rows: list[dict[str, float]], rate: Callable[[], Any]) -> None:
         """`rows` are all so far. The file is written whole, so that a resumed run repeats none."""
         with replacing(self.file) as place, place.open("w", newline="") as file:
             writer = csv.DictWriter(file, ["epoch", *sorted(set().union(*rows))], restval="NA")
             writer.writeheader()
             writer.writerows({"epoch": number, **row} for number, row in enumerate(rows))
         with tf.device("CPU"):
-            figures = {**rows[-1], "learning_rate": float(self.rate_at(step))}
+            figures = {**rows[-1], "learning_rate": float(rate())}
             for name, value in figures.items():
                 part = "validation" if name.startswith("val_") else "train"
                 if part not in self.writers:

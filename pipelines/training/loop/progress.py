@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from kdet.pipelines.training.loop.deadline import Deadline
 from kdet.pipelines.training.loop.run_ahead import Stretch
 
 ESTIMATE_AFTER = 1.0  # seconds of steps, not counting those that compile
@@ -26,11 +27,19 @@ class Progress:
         steps: In one epoch.
         done: Steps before a resume.
         validations: How many are still to come.
+        deadline: If the clock ends the run, and not `epochs`.
     """
 
     def __init__(
-        self, log_file: Path, epochs: int, steps: int, done: int, validations: int
+        self,
+        log_file: Path,
+        epochs: int,
+        steps: int,
+        done: int,
+        validations: int,
+        deadline: Deadline | None = None,
     ) -> None:
+        self.deadline = deadline
         self.log_file, self.epochs, self.steps = log_file, epochs, steps
         self.done = done
         self.validations, self.validation_seconds = validations, 0.0
@@ -64,7 +73,8 @@ class Progress:
             )
         if not self.bar.disable:
             self.bar.set_description_str(self._line(means), refresh=False)
-            self.bar.update(len(stretch.losses))
+            done = self.deadline.position.share * self.bar.total if self.deadline else self.done
+            self.bar.update(done - self.bar.n)
 
     def validated(self, seconds: float) -> None:
         self.validations -= 1
@@ -86,13 +96,15 @@ class Progress:
             say(self.log_file, f"A step takes {pace:.0f} ms, so expect {self._left()} of training")
 
     def _left(self) -> str:
+        if self.deadline:
+            return tqdm.format_interval(self.deadline.seconds_left())
         pace = self.seconds / max(self.timed_steps, 1)
         steps = self.epochs * self.steps - self.done
         return tqdm.format_interval(pace * steps + self.validation_seconds * self.validations)
 
     def _line(self, row: Mapping[str, float]) -> str:
         epoch, width = (self.done - 1) // self.steps + 1, len(str(self.epochs))
-        parts = [f"epoch {epoch:{width}}/{self.epochs}"]
+        parts = [f"epoch {epoch}" if self.deadline else f"epoch {epoch:{width}}/{self.epochs}"]
         for name, value in row.items():
             # A part that this stage does not train has a loss of 0.
             if name.startswith("val_") or (value and name != "loss"):

@@ -53,6 +53,10 @@ class SplitStep:
     def __call__(self, batch: Any) -> tf.Tensor:
         return self.update([self.add_pass(x, y) for x, y in batch])
 
+    def set_rate(self, rate: float) -> None:
+        for replica in self.replicas:
+            replica.model.optimizer.learning_rate = rate
+
     def sync(self) -> None:
         if all(replica.model is not self.model for replica in self.replicas):
             _assign(self.model, self.replicas[0].model)

@@ -25,6 +25,9 @@ class Step(Protocol):
     def __call__(self, batch: Any) -> Tensor:
         """Start one update. Its result is a vector in the order of `loss_names`."""
 
+    def set_rate(self, rate: float) -> None:
+        """For an optimizer without a schedule."""
+
     def sync(self) -> None:
         """Make the variables of the model and its optimizer valid, until the next call."""
 
@@ -71,6 +74,7 @@ def prefetched(batches: Any, device: str) -> Iterator[Any]:
 
 class TensorFlowStep:
     def __init__(self, model: Detector) -> None:
+        self.model = model
         self.device = model.weights[0].value.device
         self.function = for_each_size(model, lambda: tensorflow_step(model))
 
@@ -79,6 +83,9 @@ class TensorFlowStep:
 
     def __call__(self, batch: Any) -> Tensor:
         return self.function(*batch)
+
+    def set_rate(self, rate: float) -> None:
+        self.model.optimizer.learning_rate = rate
 
     def sync(self) -> None:
         """The step assigns to the variables themselves."""
@@ -127,6 +134,12 @@ class JaxStep:
     def __call__(self, batch: Any) -> Tensor:
         losses, self.state = self.function(self.state, *batch)
         return losses
+
+    def set_rate(self, rate: float) -> None:
+        optimizer = self.model.optimizer
+        optimizer.learning_rate = rate
+        place = list(map(id, optimizer.variables)).index(id(optimizer.learning_rate))
+        self.state[2][place] = optimizer.learning_rate.value
 
     def sync(self) -> None:
         for variables, values in zip(_jax_variables(self.model), self.state, strict=True):

@@ -32,7 +32,8 @@ ON_JAX = keras.backend.backend() == "jax"
 # JAX compiles slowly on a CPU. Every model takes its XLA step there, and each family, with and
 # without a proposal network, takes the whole contract.
 FAMILIES = ("retinanet", "yolov3-tiny", "rcnn", "faster-rcnn")
-NAMES = [*(FAMILIES if ON_JAX else MODELS), "anchor-free"]
+PRESETS = ("nano", "large")  # of RetinaNet. Every other model is in its `small` one
+NAMES = [*(FAMILIES if ON_JAX else (*MODELS, *PRESETS)), "anchor-free"]
 QUICK = ("anchor-free", "yolov3-tiny")  # `make test` takes only a step of the others
 
 
@@ -52,6 +53,8 @@ def quick(name, preset_backbone=False, **options):
     if name == "anchor-free":
         options.pop("multi_scale", None)
         return anchor_free(CLASS_NAMES, backbone, image_size=SIZE, name=name, **options)
+    if name in PRESETS:
+        return kdet.build("retinanet", CLASS_NAMES, name, backbone, None, SIZE, **options)
     if "rcnn" in name:
         options = {"max_proposals": 48, **options}
     return kdet.build(name, CLASS_NAMES, "small", backbone, None, SIZE, **options)
@@ -95,9 +98,9 @@ def assert_same_detections(found, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [*MODELS, "anchor-free"])
+@pytest.mark.parametrize("kind", [*MODELS, *PRESETS, "anchor-free"])
 def test_a_step_and_prediction_compile_under_xla(kind):
-    one_for_each_backbone = kind in ("retinanet", "ssd300", "yolov3-tiny") and not ON_JAX
+    one_for_each_backbone = kind in ("retinanet", "ssd300", "yolov3-tiny", "large") and not ON_JAX
     model = quick(kind, one_for_each_backbone, precision="float32", score_threshold=0.0)
     model.compile(keras.optimizers.SGD(0.01), jit_compile=True)
     assert model.jit_compile

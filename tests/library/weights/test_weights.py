@@ -264,20 +264,45 @@ def test_a_darknet_refuses_other_timm_weights(backbone, message, tmp_path):
         kdet.build("yolov3", ["a"], "small", backbone, tmp_path / "w.safetensors")
 
 
-def test_imagenet_mobilenet_matches_timm():
-    torch, path = reference("torch"), require_imagenet("mobilenetv3")
+@pytest.mark.parametrize(
+    ("name", "size"), [("mobilenetv3", "large"), ("mobilenetv3-small", "small")]
+)
+def test_imagenet_mobilenet_matches_timm(name, size):
+    torch, path = reference("torch"), require_imagenet(name)
     theirs = (
-        reference("timm").create_model("mobilenetv3_large_100", checkpoint_path=str(path)).eval()
+        reference("timm").create_model(f"mobilenetv3_{size}_100", checkpoint_path=str(path)).eval()
     )
-    maps = []
-    for layer in (*(theirs.blocks[stage][0].bn1 for stage in (1, 2, 3, 5)), theirs.blocks[6]):
+    maps, blocks = [], theirs.blocks
+    if size == "large":
+        levels = [blocks[stage][0].bn1 for stage in (1, 2, 3, 5)]
+    else:
+        levels = [theirs.bn1, *(blocks[stage][0].bn1 for stage in (1, 2, 4))]
+    for layer in (*levels, blocks[-1]):
         layer.register_forward_hook(lambda *seen: maps.append(seen[-1].permute(0, 2, 3, 1)))
     with torch.no_grad():
         theirs(torch.tensor((IMAGES - IMAGENET_MEAN) / IMAGENET_STD).float().permute(0, 3, 1, 2))
-    ours = as_numpy(kdet.build_backbone("mobilenetv3")(IMAGES))
+    ours = as_numpy(kdet.build_backbone(name)(IMAGES))
     assert len(maps) == len(ours)
     for level, expected in enumerate(maps, start=1):
-        assert_allclose(ours[f"C{level}"], expected, atol=2e-3, rtol=1e-4)
+        assert_allclose(
+            ours[f"C{level}"], expected, atol=2e-3 if size == "large" else 1e-3, rtol=1e-4
+        )
+
+
+def test_dinov2_matches_timm_on_the_image_shrunk_to_its_patches():
+    torch, path = reference("torch"), require_imagenet("dinov2")
+    options = {"checkpoint_path": str(path), "dynamic_img_size": True}
+    theirs = reference("timm").create_model("vit_small_patch14_dinov2", **options).eval()
+    image = np.random.default_rng(0).uniform(0, 255, (1, 96, 160, 3)).astype("float32")
+    with torch.no_grad():
+        planes = torch.tensor((image - IMAGENET_MEAN) / IMAGENET_STD).float().permute(0, 3, 1, 2)
+        shrunk = torch.nn.functional.interpolate(planes, (84, 140), mode="bilinear")
+        maps = theirs.forward_intermediates(shrunk, [5, 8, 11], norm=True, intermediates_only=True)
+    backbone = kdet.build_backbone("dinov2")
+    expected = torch.cat(maps, 1).permute(0, 2, 3, 1)
+    assert_allclose(as_numpy(backbone(image))["C4"], expected, atol=1e-3)
+    trained = [layer.name for layer in backbone.layers if layer.trainable_weights]
+    assert trained == [*(f"blocks-{n}" for n in range(6, 12)), "map"]
 
 
 def test_fast_rcnn_and_ssd_start_from_vgg16s_dense_layers():

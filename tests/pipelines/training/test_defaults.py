@@ -103,3 +103,20 @@ def test_a_tiled_run_validates_on_whole_pictures_and_stores_its_threshold(tmp_pa
     assert run.metrics["AP"] > 0.05
     for name in ("best.keras", "last.keras"):
         assert kdet.load_model(run.folder / name).report_threshold == run.metrics["score"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "given", "expected"),
+    [
+        (None, {}, ("retinanet", "small")),
+        (9.0, {}, ("retinanet", "large")),
+        (9.0, {"preset": "nano"}, ("retinanet", "nano")),
+        (9.0, {"backbone": "resnet34"}, ("retinanet", "small")),
+        (9.0, {"data": None}, ("retinanet", "small")),
+        (None, {"model": "ssd300"}, ("ssd300", "paper")),
+    ],
+)
+def test_without_a_model_the_machine_decides(capability, given, expected, monkeypatch):
+    monkeypatch.setattr("kdet.pipelines.training.settings.gpu_capability", lambda: capability)
+    config = TrainConfig.load(None, {"data": "photos"} | given)
+    assert (config.model, config.preset) == expected
