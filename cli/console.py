@@ -27,6 +27,12 @@ class Commands(click.Group):
                 return super().invoke(context)
         except InputError as error:
             raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:  # as in an installation that only runs exports
+            missing = (error.name or "kdet").partition(".")[0]
+            if missing == "kdet":
+                raise
+            remedy = "`pip install kdet` adds all that kdet needs"
+            raise click.ClickException(f"this needs the module {missing}; {remedy}") from error
         except OSError as error:
             if error.filename is None and error.errno in NO_ROOM:
                 raise click.ClickException(f"cannot write: {error.strerror}") from error
@@ -51,11 +57,25 @@ def start_tensorflow() -> None:
         tf.config.list_physical_devices()
 
 
+def start_runtime(model: str) -> None:
+    """Start TensorFlow, unless `model` is an export that runs without it."""
+    from kdet.pipelines.inference.opening import needs_tensorflow
+
+    if needs_tensorflow(model):
+        start_tensorflow()
+    else:
+        _quieten_opencv()
+
+
+def _quieten_opencv() -> None:
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    _quieten_opencv()
     # TensorFlow's C++ code writes some messages before any log level applies.
     screen = os.dup(2)
     try:

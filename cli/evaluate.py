@@ -3,7 +3,7 @@ import json
 import click
 
 from kdet.cli import options
-from kdet.cli.console import print_metrics, start_tensorflow
+from kdet.cli.console import print_metrics, start_runtime
 from kdet.cli.datasets import prepare_to_read
 
 
@@ -49,7 +49,8 @@ def evaluate(
 
         metrics = evaluate_results(detections, data, split, metric, report)
     elif model is not None and detections is None:
-        start_tensorflow()
+        start_runtime(model)
+        prepare_to_read(data)
         from kdet.pipelines.inference.opening import adjusted
         from kdet.pipelines.scoring.evaluate import evaluate
 

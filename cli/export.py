@@ -1,13 +1,16 @@
+from pathlib import Path
+
 import click
 
 from kdet.cli import options
-from kdet.cli.console import start_tensorflow
+from kdet.cli.console import print_table, start_tensorflow
+from kdet.pipelines.portable.formats import FORMAT_NAMES, PORTABLE
 
 
 @click.command()
 @click.argument("model")
 @click.option("--out", required=True, metavar="DIR", help="Gets the next numbered version folder.")
-@click.option("--format", type=click.Choice(["savedmodel", "darknet"]), default="savedmodel")
+@click.option("--format", type=click.Choice(FORMAT_NAMES), default="savedmodel")
 @click.option(
     "--score",
     type=click.FloatRange(0, 1),
@@ -16,6 +19,12 @@ from kdet.cli.console import start_tensorflow
 @options.iou
 @options.max_detections
 @options.precision
+@click.option("--int8", is_flag=True, help="Quantise to a quarter of the size. Needs --data.")
+@click.option(
+    "--data",
+    metavar="PATH",
+    help="A dataset. Its train split calibrates --int8, and its val split measures the export.",
+)
 def export(
     model: str,
     out: str,
@@ -24,14 +33,39 @@ def export(
     iou: float | None,
     max_detections: int | None,
     precision: str | None,
+    int8: bool,
+    data: str | None,
 ) -> None:
-    """Write MODEL as a SavedModel from encoded images to final boxes, or as Darknet files."""
-    if precision is not None and format == "darknet":
-        raise click.UsageError("Darknet files have no --precision.")
+    """Write MODEL, with decoding and NMS inside, for TF Serving, LiteRT or ONNX, or for Darknet."""
+    if format == "darknet" and (precision is not None or data is not None):
+        raise click.UsageError(f"Darknet files have no {'--precision' if precision else '--data'}.")
     if precision == "auto":  # an export may run on any machine
         precision = "float32"
+    if format in PORTABLE and precision not in (None, "float32"):
+        raise click.UsageError(f"--format {format} computes in float32, or with --int8 in int8.")
     start_tensorflow()
-    from kdet.pipelines.exporting.export import export
+    from kdet.factory import load_model
+    from kdet.pipelines.datasets.loading import load_dataset
+    from kdet.pipelines.exporting.export import check_options, export
     from kdet.pipelines.inference.opening import adjusted
 
-    click.echo(export(adjusted(model, max_detections, precision), out, format, score, iou))
+    check_options(format, score, iou, int8, data is not None)
+    detector = load_model(adjusted(model, max_detections, precision))
+    if data is None:
+        click.echo(export(detector, out, format, score, iou))
+        return
+    from kdet.pipelines.scoring.comparison import compared
+
+    dataset = load_dataset(data)
+
+    def print_comparison(version: Path) -> None:
+        names = ("model", f"{format}, int8" if int8 else format)
+        rows = [
+            (name, "-" if ap is None else f"{ap:.3f}", f"{milliseconds:.1f}", f"{size / 1e6:.1f}")
+            for name, (ap, milliseconds, size) in zip(
+                names, compared(detector, version, dataset), strict=True
+            )
+        ]
+        print_table([("", "AP", "ms", "MB"), *rows])
+
+    click.echo(export(detector, out, format, score, iou, int8, dataset, print_comparison))

@@ -1,6 +1,8 @@
 import json
+import signal
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kdet.cli import options
-from kdet.cli.console import start_tensorflow
+from kdet.cli.console import start_runtime
 
 if TYPE_CHECKING:
     from kdet.pipelines.inference.predict import Prediction
@@ -53,21 +55,30 @@ def predict(
     batch_size: int | None,
     out: str | None,
 ) -> None:
-    """Find objects with MODEL in images, videos, folders or patterns such as 'photos/**/*.jpg'."""
-    start_tensorflow()
+    """Find objects with MODEL in images, videos, folders or patterns such as 'photos/**/*.jpg'.
+
+    PATH may also be one camera's number, such as 0, or a stream's URL. Ctrl-C ends it.
+    """
+    start_runtime(model)
+    from kdet.pipelines.images.live import LiveSource
     from kdet.pipelines.inference.opening import adjusted, open_model
     from kdet.pipelines.inference.outputs import saving
     from kdet.pipelines.inference.predict import predictions_of
-    from kdet.pipelines.inference.sources import expand
+    from kdet.pipelines.inference.sources import expand, live_frames
     from kdet.storage.paths import unused_path
 
-    pictures = expand(paths)
+    live = LiveSource.named_by(paths[0]) if len(paths) == 1 else None
+    pictures = [] if live else expand(paths)
     if len(pictures) > 1:  # the shell may have expanded a pattern
         pictures = [picture._replace(optional=True) for picture in pictures]
     detector = open_model(adjusted(model, max_detections, precision, iou))
-    predictions = predictions_of(detector, pictures, score, batch_size)
+    predictions = predictions_of(
+        detector, live_frames(live) if live else pictures, score, batch_size
+    )
     # Make the first prediction before any folder, so that a failure leaves no files behind.
     predictions = chain([next(predictions)], predictions)
+    if live:
+        click.get_current_context().with_resource(_on_interrupt(live.stop))
     if out is None and not formats and as_json:
         _print(predictions, as_json)
         return
@@ -76,6 +87,25 @@ def predict(
     names = detector.class_names
     with saving(predictions, folder, formats or ["jsonl"], names, inputs, not no_pictures) as saved:
         _print(saved, as_json)
+
+
+@contextmanager
+def _on_interrupt(stop: Callable[[], None]) -> Iterator[None]:
+    """A signal is how a live source ends, so its results are completed. A second one aborts."""
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def handle(*_: object) -> None:
+        restore()
+        stop()
+
+    usual = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        restore()
 
 
 def _print(predictions: Iterable["Prediction"], as_json: bool) -> None:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from kdet.pipelines.datasets.loading import load_dataset as load_dataset
     from kdet.pipelines.exporting.export import export as export
     from kdet.pipelines.feeding.batches import batches as batches
+    from kdet.pipelines.inference.opening import open_model as open_model
     from kdet.pipelines.inference.predict import predict as predict
     from kdet.pipelines.inference.predict import propose as propose
     from kdet.pipelines.inference.predict import stream_predictions as stream_predictions
@@ -74,6 +75,7 @@ _HOMES = {
     "import_torchvision": "weights.torchvision",
     "load_dataset": "pipelines.datasets.loading",
     "load_model": "factory",
+    "open_model": "pipelines.inference.opening",
     "predict": "pipelines.inference.predict",
     "propose": "pipelines.inference.predict",
     "read_tree": "weights.wordtree",

@@ -15,13 +15,13 @@ from kdet.backend import compiling, cpu, distribution, processor
 from kdet.backend import precision as precisions
 from kdet.detectors.batch_checks import check_batch
 from kdet.detectors.multi_scale import SizeSwitch, resized, scaled_size
-from kdet.detectors.sizes import check_size
 from kdet.errors import InputError
 from kdet.ops.boxes import area, clip
 from kdet.ops.indexing import gather
 from kdet.ops.nms import suppress, top_candidates
 from kdet.ops.replicas import Ratio, global_share, replica_count
 from kdet.ops.types import PADDING, Batch, Tensor, images_of
+from kdet.sizes import check_size
 
 FORMAT_VERSION = 2  # version 1 named a dense detector's parts by its constructor's short options
 LIMITS: tuple[str, ...] = ("score_threshold", "report_threshold", "nms_threshold")

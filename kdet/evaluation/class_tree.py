@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from keras import ops
 
-from kdet.evaluation.types import Detections, Truth, joined
-from kdet.ops.nms import suppress
-
-IMAGES_AT_ONCE = 256
+from kdet.evaluation.suppression import suppressed
+from kdet.evaluation.types import Detections, Truth
 
 
 def lifted(
@@ -30,16 +27,4 @@ def lifted(
         if node not in used and parent >= 0 and table[parent] in used:
             table[node] = table[parent]
     renamed = [found._replace(labels=table[found.labels]) for found in detections]
-    chunks = (renamed[n : n + IMAGES_AT_ONCE] for n in range(0, len(renamed), IMAGES_AT_ONCE))
-    return [found for chunk in chunks for found in _suppressed(chunk, nms_threshold)]
-
-
-def _suppressed(images: Sequence[Detections], nms_threshold: float) -> list[Detections]:
-    """Apply NMS to each image's detections, which must be sorted best first."""
-    counts = np.array([len(found.labels) for found in images])
-    valid = np.arange(max(counts.max(), 1)) < counts[:, None]
-    boxes, labels = np.zeros((*valid.shape, 4), "float32"), np.zeros(valid.shape, "int32")
-    boxes[valid], _, labels[valid] = joined(images)[0]
-    boxes, labels, valid = map(ops.convert_to_tensor, (boxes, labels, valid))
-    kept = ops.convert_to_numpy(suppress(boxes, labels, valid, nms_threshold, valid.shape[1]))
-    return [found.select(rows[rows >= 0]) for found, rows in zip(images, kept, strict=True)]
+    return [suppressed(found, nms_threshold) for found in renamed]

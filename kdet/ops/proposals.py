@@ -1,6 +1,6 @@
 """From an RPN's outputs to proposals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from keras import ops
@@ -20,6 +20,7 @@ def propose(
     per_level: int,
     count: int,
     min_side: float,
+    nms: Callable[..., Tensor] = suppress,
 ) -> Tensor:
     """[B, count, 4], best first and padded with 0. No gradient flows through them.
 
@@ -38,5 +39,5 @@ def propose(
         boxes, groups = gather(boxes, order), gather(groups, order)
     _, _, width, height = centre_and_size(boxes)
     large = ops.minimum(width, height) >= min_side
-    rows = suppress(boxes, groups, large, NMS_THRESHOLD, count)
+    rows = nms(boxes, groups, large, NMS_THRESHOLD, count)
     return ops.where((rows >= 0)[..., None], gather(boxes, ops.maximum(rows, 0)), 0.0)

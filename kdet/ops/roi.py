@@ -135,5 +135,5 @@ def _window_maxima(x: Tensor, windows: Sequence[int], axis: int) -> list[Tensor]
     """For each length, the maximum from each cell on. Windows that wrap round are never read."""
     tables = [x]
     for window in windows[:-1]:
-        tables.append(ops.maximum(tables[-1], ops.roll(tables[-1], -window, axis)))
+        tables.append(ops.maximum(tables[-1], ops.roll(tables[-1], [-window], [axis])))
     return tables

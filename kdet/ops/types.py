@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from keras import ops
 
+from kdet.padding import FILL as FILL
+from kdet.padding import PADDING as PADDING
+
 Tensor: TypeAlias = Any  # whichever tensor class the Keras backend uses
 
-PADDING = -1  # the label of an unused row of truth or detections
-FILL = 114  # the grey of pixels outside the picture
 ANY_BOX = np.array([0, 0, 1, 1], "float32")  # stands in for an unused box where one needs area
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import keras
 
-from kdet.detectors.sizes import check_size
 from kdet.detectors.yolo.base import Yolo
 from kdet.errors import InputError
 from kdet.networks.darknet.sections import trace_shapes
+from kdet.sizes import check_size
 from kdet.weights.darknet_cfg import MAX_VALUES
 
 MAX_CONFIG_BYTES = 256 << 20

@@ -6,12 +6,11 @@ import tensorflow as tf
 
 from kdet.detectors.base import Detector
 from kdet.ops.types import PADDING
+from kdet.pipelines.exporting.tiled_graph import Reader, Tensors, detect_in_tiles
 from kdet.pipelines.images.decoding import ERRORS, decode_in_graph, size_error
 from kdet.pipelines.images.letterbox import Letterboxed, letterbox, per_corner
+from kdet.pipelines.inference.exports.description import Thresholds
 from kdet.pipelines.inference.postprocess import final_detections, without_offsets
-from kdet.pipelines.inference.served import Thresholds
-
-Tensors = dict[str, tf.Tensor]
 
 SIGNATURES = ("serving_default", "pixels", "object_detection")
 
@@ -30,14 +29,24 @@ def served_functions(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
     def taking(images: Any) -> Any:
         return tf.function(input_signature=[images, *more], autograph=False)
 
-    def from_file(file: tf.Tensor) -> tuple[Letterboxed, tf.Tensor]:
+    def decoded(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         image, error = decode_in_graph(file)
         # A loop's results may lie on a GPU, which cannot hold strings.
-        code = tf.argmax(tf.cast(tf.equal(error, ERRORS), tf.int32))
-        return letterbox(image, model.image_size, model.resize), code
+        return image, tf.argmax(tf.cast(tf.equal(error, ERRORS), tf.int32))
 
-    def from_pixels(image: tf.Tensor) -> Letterboxed:
-        return letterbox(_within_limits(image), model.image_size, model.resize)
+    def checked(image: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return _within_limits(image), tf.constant(0, tf.int64)
+
+    def detect_in(read: Reader, batch: tf.Tensor, *proposals: tf.Tensor) -> tuple[Tensors, Any]:
+        if model.tile:
+            return detect_in_tiles(model, thresholds, detect, read, batch)
+
+        def fit(row: tf.Tensor) -> tuple[Letterboxed, tf.Tensor]:
+            image, code = read(row)
+            return letterbox(image, model.image_size, model.resize), code
+
+        images, codes = tf.map_fn(fit, batch, fn_output_signature=(row_types, tf.int64))
+        return detect(images, *proposals), codes
 
     def reported(found: Tensors) -> Tensors:
         if thresholds.report_threshold is not None:
@@ -53,12 +62,12 @@ def served_functions(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
 
     @taking(tf.TensorSpec([None, None, None, 3], tf.uint8))
     def detect_in_pixels(images: tf.Tensor, *proposals: tf.Tensor) -> Tensors:
-        return detect(tf.map_fn(from_pixels, images, fn_output_signature=row_types), *proposals)
+        return detect_in(checked, images, *proposals)[0]
 
     @taking(files)
     def long_list(image_bytes: tf.Tensor, *proposals: tf.Tensor) -> Tensors:
-        images, codes = tf.map_fn(from_file, image_bytes, fn_output_signature=(row_types, tf.int64))
-        found = _only(detect(images, *proposals), tf.equal(codes, 0)[:, None])
+        found, codes = detect_in(decoded, image_bytes, *proposals)
+        found = _only(found, tf.equal(codes, 0)[:, None])
         return {**found, "error": tf.gather(ERRORS, codes)}
 
     @taking(files)

@@ -20,8 +20,8 @@ from kdet.ops.types import PADDING
 from kdet.pipelines.datasets.records import Record
 from kdet.pipelines.feeding.crowded import pieces, row_limit
 from kdet.pipelines.images.decoding import decode
+from kdet.pipelines.images.graph_tiles import cut_in_graph
 from kdet.pipelines.images.letterbox import letterbox
-from kdet.pipelines.images.tiles import cut
 
 log = logging.getLogger(__name__)
 
@@ -175,7 +175,7 @@ class Feed:
         @_as_written
         def tile(row: tf.Tensor, picture: tf.Tensor) -> Any:
             origin = self.origins[self.owners[row]]
-            return self._example(row, cut(picture, origin, self.records[0].size))
+            return self._example(row, cut_in_graph(picture, origin, self.records[0].size))
 
         if not self.tiled:
             return files.map(whole, CORES)

@@ -41,7 +41,11 @@ def _file_with(character: str) -> Path | None:
 
 
 def _files() -> Iterator[Path]:
-    import matplotlib  # slow to import, and ASCII needs none of it
+    try:
+        import matplotlib  # slow to import, and ASCII needs none of it
+    except ImportError:  # an installation that only runs exports
+        log.warning("Pictures need matplotlib to find a font for names that are not ASCII")
+        return
 
     yield Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
     yield from _system_files()

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kdet.ops.types import FILL
-
-DARKNET_GREY = 128
+from kdet.padding import DARKNET_GREY, FILL
 
 
 class Letterboxed(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from kdet.storage.paths import visible_files
-from kdet.storage.reading import FileError, reading
+from kdet.storage.reading import FileError, read_bytes, reading
 
 MAX_PIXELS = 160_000_000  # TensorFlow's JPEG decoder stops at 179 million
 TOO_LARGE = f"the image has more than the limit of {MAX_PIXELS // 10**6} megapixels"
@@ -84,3 +84,14 @@ def stored_pixels(image: Image.Image) -> np.ndarray:
     elif image.format == "GIF":  # transparent pixels become black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def upright_pixels(source: Path | np.ndarray) -> np.ndarray:
+    """What `decoding.pixels_of` gives, without TensorFlow."""
+    if not isinstance(source, Path):
+        return source
+    with open_image(source, read_bytes(source)) as image:
+        pixels, turn = stored_pixels(image), orientation(image)
+    if turn >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]

@@ -14,7 +14,7 @@ from PIL import Image
 
 from kdet.errors import InputError
 from kdet.evaluation.types import box_areas
-from kdet.pipelines.images.decoding import pixels_of
+from kdet.pipelines.images.pillow_files import upright_pixels
 from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
 from kdet.storage.reading import read_bytes
@@ -59,7 +59,7 @@ def _cached(source: Path, side: int) -> np.ndarray:
     file = cache_folder(CACHE) / key[:2] / f"{key[2:]}.npy"
     with suppress(OSError, ValueError, EOFError):
         return np.load(file)
-    boxes = _selective_search(np.asarray(pixels_of(source)), side)
+    boxes = _selective_search(upright_pixels(source), side)
     with suppress(OSError), replacing(file) as place:  # a read-only cache only makes it slower
         np.save(place, boxes)
     return boxes

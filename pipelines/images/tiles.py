@@ -6,12 +6,14 @@ nearer to it than to a neighbour, so it sees the whole of any that fits in that 
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from kdet.ops.types import FILL
+from kdet.evaluation.suppression import suppressed
+from kdet.evaluation.types import Detections, box_areas, joined
+from kdet.padding import FILL
 
 OVERLAP = 0.25
 # Two tiles may place one object's centre a little differently. So that neither loses it, each
@@ -42,8 +44,22 @@ def _spans(length: int, side: int) -> list[tuple[int, float, float]]:
     return list(zip(starts.tolist(), lows.tolist(), highs.tolist(), strict=True))
 
 
-def cut(image: tf.Tensor, origin: Size | tf.Tensor, tile: Size) -> tf.Tensor:
+def cut(image: np.ndarray, origin: Size, tile: Size) -> np.ndarray:
     """A picture smaller than the tile is padded, so that it keeps its scale."""
     piece = image[origin[0] : origin[0] + tile[0], origin[1] : origin[1] + tile[1]]
-    height, width = tile[0] - tf.shape(piece)[0], tile[1] - tf.shape(piece)[1]
-    return tf.pad(piece, [[0, height], [0, width], [0, 0]], constant_values=FILL)
+    height, width = np.subtract(tile, piece.shape[:2])
+    return np.pad(piece, [(0, height), (0, width), (0, 0)], constant_values=FILL)
+
+
+def merged(
+    parts: Sequence[tuple[Tile, Detections]], size: Size, nms_threshold: float
+) -> Detections:
+    """One picture's detections from those of its tiles, best first."""
+    owned = []
+    for tile, found in parts:
+        boxes = np.minimum(found.boxes + tile.origin[::-1] * 2, size[::-1] * 2).astype("float32")
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        inside = ((centres >= tile.core[:2]) & (centres <= tile.core[2:])).all(axis=1)
+        owned.append(found._replace(boxes=boxes).select(inside & (box_areas(boxes) > 0)))
+    found = joined(owned)[0]
+    return suppressed(found.select(np.argsort(-found.scores, kind="stable")), nms_threshold)

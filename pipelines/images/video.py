@@ -38,13 +38,15 @@ def read_frames(path: Path, start: int = 0) -> Iterator[np.ndarray]:
 
 @contextmanager
 def video_writer(
-    path: Path, like: Path, size: tuple[int, int]
+    path: Path, like: Path | float, size: tuple[int, int]
 ) -> Iterator[Callable[[np.ndarray], None]]:
-    """Writes frames of `size` as MPEG-4 without sound, at the frame rate of `like`."""
+    """Writes frames of `size` as MPEG-4 without sound, at the frame rate that `like` is or has."""
     import cv2
 
-    with _opened(like) as video:
-        rate = writable_rate(video.get(cv2.CAP_PROP_FPS))
+    if isinstance(like, Path):
+        with _opened(like) as video:
+            like = float(video.get(cv2.CAP_PROP_FPS))
+    rate = writable_rate(like)
     codec, count = cv2.VideoWriter.fourcc(*"mp4v"), 0
     writer = cv2.VideoWriter(_name(path), cv2.CAP_FFMPEG, codec, rate, size[::-1])
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, groupby, repeat
 from pathlib import Path
 
 import numpy as np
@@ -107,10 +107,19 @@ def _by_file(predictions: Stream) -> Iterator[tuple[Prediction, Iterator[Predict
         yield first, chain([first], group)  # noqa: B031
 
 
+def _with_pixels(
+    first: Prediction, group: Stream
+) -> Iterator[tuple[Prediction, np.ndarray | None]]:
+    """One file's predictions, each with its frame. A video is read again, and an image has none."""
+    if first.frame is not None and isinstance(first.image, Path):
+        return zip(group, read_frames(first.image), strict=False)
+    return ((prediction, prediction.pixels) for prediction in group)
+
+
 def _saving_pictures(predictions: Stream, folder: Path) -> Passed:
     """A picture of each image and an MP4 of each video, with the boxes drawn."""
     for first, group in _by_file(predictions):
-        if first.frame is None or not isinstance(video := first.image, Path):
+        if first.frame is None or isinstance(video := first.image, np.ndarray):
             with _dispensable(first.image):
                 first.save_picture(folder)
             yield first
@@ -119,9 +128,10 @@ def _saving_pictures(predictions: Stream, folder: Path) -> Passed:
             write = None
             with _dispensable(video), ExitStack() as opening:
                 path = opening.enter_context(_growing(folder / f"{first.name}.mp4", []))
-                write = opening.enter_context(video_writer(path, video, first.size))
+                like = video if isinstance(video, Path) else video.rate
+                write = opening.enter_context(video_writer(path, like, first.size))
                 stack.push(opening.pop_all())
-            for prediction, pixels in zip(group, read_frames(video), strict=False):
+            for prediction, pixels in _with_pixels(first, group):
                 if write is not None:
                     write(np.asarray(prediction.draw(pixels)))
                 yield prediction
@@ -158,14 +168,14 @@ def _saving_yolo(predictions: Stream, job: Job) -> Passed:
         (labels / "classes.txt").write_text(listed, encoding="utf-8")
         for first, group in _by_file(predictions):
             source = Path(str(first.image))
-            frames = read_frames(source)  # opened only if a frame is taken
-            for found in group:
+            copies = job.with_pictures and not has_images
+            for found, frame in _with_pixels(first, group) if copies else zip(group, repeat(None)):
                 file = unused_path(labels / f"{label_stem(found, root, has_images)}.txt")
                 _write_labels(found, file)
-                if job.with_pictures and not has_images:
+                if copies:
                     copy = root / "images" / file.relative_to(labels)
                     with _dispensable(source):
-                        _write_clean(source, None if found.frame is None else next(frames), copy)
+                        _write_clean(source, frame, copy)
                 yield found
 
 

@@ -1,13 +1,19 @@
-"""Reading an iterator that may be live, such as a camera, without holding back what has come."""
+"""Reading ahead of the model, without holding back what a live source has given."""
 
+import os
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from queue import SimpleQueue
 from threading import Thread
 from typing import TypeVar
 
+from kdet.errors import InputError
+from kdet.pipelines.inference.sources import Picture
+
+READERS = min(os.cpu_count() or 1, 8)
 SLOW_SECONDS = 0.01  # an item that took longer to come was waited for, and so will the next be
 PATIENCE_SECONDS = 0.05  # for the item after a quick one
 
@@ -46,6 +52,31 @@ def one_by_one(items: Iterator[T]) -> Iterator[T | None]:
     for item in items:
         yield item
         yield None
+
+
+def read_ahead(
+    read: Callable[[Picture], Iterable[T]], pictures: Iterable[Picture | None], ahead: int
+) -> Iterator[T | None]:
+    """What `read` gives for each picture, and the pauses. It does not read past a pause."""
+    waiting: deque[tuple[Picture, Future[Iterable[T]]]] = deque()
+
+    def all_but(count: int) -> Iterator[T]:
+        while len(waiting) > count:
+            picture, future = waiting.popleft()
+            try:
+                yield from future.result()
+            except InputError as error:
+                picture.fail(error)
+
+    with ThreadPoolExecutor(READERS) as pool:
+        for picture in pictures:
+            if picture is None:
+                yield from all_but(0)
+                yield None
+            else:
+                waiting.append((picture, pool.submit(read, picture)))
+                yield from all_but(ahead - 1)
+        yield from all_but(0)
 
 
 def _answer(items: Iterator[T], requests: SimpleQueue[Future[tuple[T, float]] | None]) -> None:

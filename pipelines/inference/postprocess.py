@@ -1,15 +1,13 @@
 """From a detector's shortlist to final boxes in the original images."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from kdet.evaluation.types import Detections, box_areas, joined
+from kdet.evaluation.types import Detections
 from kdet.ops.types import PADDING
 from kdet.pipelines.images.letterbox import per_corner
-from kdet.pipelines.images.tiles import Size, Tile
+from kdet.pipelines.inference.exports.description import unpadded
 
 
 def final_detections(
@@ -18,7 +16,7 @@ def final_detections(
     sizes: tf.Tensor,
     score_threshold: float,
     nms_threshold: float,
-    max_detections: int,
+    max_detections: int | tf.Tensor,
 ) -> dict[str, tf.Tensor]:
     """What `model.call` returns, in the pixels of images of `sizes` letterboxed to `extents`.
 
@@ -67,30 +65,6 @@ def detections_of(
         return unpadded(
             _final_detections(shortlist, extents, sizes, float(score), float(iou), count)
         )
-
-
-def unpadded(found: dict[str, tf.Tensor]) -> list[Detections]:
-    columns = (found[key].numpy() for key in ("count", *Detections._fields))
-    return [Detections(*rows).select(slice(count)) for count, *rows in zip(*columns, strict=True)]
-
-
-def merged(
-    parts: Sequence[tuple[Tile, Detections]], size: Size, nms_threshold: float
-) -> Detections:
-    """One picture's detections from those of its tiles, best first."""
-    owned = []
-    for tile, found in parts:
-        boxes = np.minimum(found.boxes + tile.origin[::-1] * 2, size[::-1] * 2).astype("float32")
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-        inside = ((centres >= tile.core[:2]) & (centres <= tile.core[2:])).all(axis=1)
-        owned.append(found._replace(boxes=boxes).select(inside & (box_areas(boxes) > 0)))
-    found = joined(owned)[0]
-    found = found.select(np.argsort(-found.scores, kind="stable"))
-    if not len(found.labels):
-        return found
-    shortlist = {key: column[None] for key, column in found._asdict().items()}
-    whole = np.array([size], "float32")
-    return detections_of(shortlist, whole, whole, -np.inf, nms_threshold, len(found.labels))[0]
 
 
 # One graph serves every model, batch and threshold.

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,16 @@ from PIL import Image
 
 from kdet.errors import InputError
 from kdet.evaluation.types import Detections
-from kdet.pipelines.images.decoding import pixels_of
 from kdet.pipelines.images.drawing import draw_detections, save_picture
+from kdet.pipelines.images.live import LiveSource
+from kdet.pipelines.images.pillow_files import upright_pixels
 from kdet.pipelines.images.selective_search import padded, search
 from kdet.pipelines.images.video import read_frames
+from kdet.pipelines.inference.exports.description import Export
 from kdet.pipelines.inference.opening import Model, open_model
 from kdet.pipelines.inference.pacing import one_by_one, paced
 from kdet.pipelines.inference.runner import find
-from kdet.pipelines.inference.served import ServedModel
-from kdet.pipelines.inference.sources import Picture, Source, expand, frames_of
+from kdet.pipelines.inference.sources import Picture, Source, expand, frames_of, live_frames
 from kdet.storage.reading import StrPath
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ DEFAULT_SCORE = 0.3  # for a model without a `report_threshold`
 class Prediction:
     """One image's or frame's detections, best first, in its upright pixels."""
 
-    image: Path | np.ndarray  # for a frame, the video
+    image: Path | np.ndarray | LiveSource  # for a frame, the video, camera or stream
     boxes: np.ndarray  # [n, 4] xyxy
     scores: np.ndarray  # [n]
     labels: np.ndarray  # [n] indices into the model's class list
@@ -40,6 +41,7 @@ class Prediction:
     size: tuple[int, int]  # height and width
     frame: int | None = None  # from 0
     name: str = "image"  # the file's stem, with folders if two inputs share one
+    pixels: np.ndarray | None = field(default=None, repr=False)  # only of a live frame
 
     @property
     def stem(self) -> str:
@@ -52,7 +54,7 @@ class Prediction:
     def to_json(self) -> dict[str, Any]:
         rows = zip(self.boxes.tolist(), self.class_names, self.scores.tolist(), strict=True)
         return {
-            "image": str(self.image) if isinstance(self.image, Path) else None,
+            "image": None if isinstance(self.image, np.ndarray) else str(self.image),
             **({} if self.frame is None else {"frame": self.frame}),
             "detections": [
                 {"box": [round(v, 2) for v in box], "label": name, "score": round(score, 5)}
@@ -62,10 +64,15 @@ class Prediction:
 
     def draw(self, pixels: np.ndarray | None = None) -> Image.Image:
         """The picture with labelled boxes. It is read again, unless its `pixels` are given."""
-        if pixels is None and self.frame is not None and isinstance(self.image, Path):
-            pixels = next(read_frames(self.image, self.frame))
-        picture = Image.fromarray(np.asarray(pixels_of(self.image if pixels is None else pixels)))
+        picture = Image.fromarray(self._read() if pixels is None else np.asarray(pixels))
         return draw_detections(picture, self.detections, self.class_names)
+
+    def _read(self) -> np.ndarray:
+        if isinstance(self.image, LiveSource):
+            return np.asarray(self.pixels)
+        if self.frame is not None and isinstance(self.image, Path):
+            return next(read_frames(self.image, self.frame))
+        return upright_pixels(self.image)
 
     def save_picture(self, folder: Path) -> Path:
         """Draw into `folder` under the image's own name, numbered if that is taken."""
@@ -104,9 +111,14 @@ def stream_predictions(
 
     No result waits for a slow iterator's next item. For that, the iterator runs in another
     thread, unless `batch_size` is 1.
+
+    `images` may also be a camera's number or a stream's URL. Each result is then of the latest
+    frame, and the frames that came meanwhile are dropped.
     """
     pictures: Iterable[Picture | None]
-    if isinstance(images, Iterator):
+    if live := LiveSource.named_by(images):
+        pictures = live_frames(live)
+    elif isinstance(images, Iterator):
         items = map(expand, images)
         groups = one_by_one(items) if batch_size == 1 else paced(items)
         pictures = chain.from_iterable([None] if group is None else group for group in groups)
@@ -136,9 +148,9 @@ def predictions_of(
             has_warned = True
             log.warning("A picture reached the cap of %d detections; see --max-detections", cap)
         names = [model.class_names[label] for label in found.labels]
-        yield Prediction(
-            picture.video or picture.source, *found, names, size, picture.frame, picture.stem
-        )
+        image = picture.video or picture.source
+        pixels = np.asarray(picture.source) if isinstance(image, LiveSource) else None
+        yield Prediction(image, *found, names, size, picture.frame, picture.stem, pixels)
     if not read:
         raise InputError("none of the files could be read")
 
@@ -146,7 +158,7 @@ def predictions_of(
 def _check_limits(model: Model, score: float | None, iou: float | None) -> None:
     if iou is not None and not 0 <= iou <= 1:
         raise InputError(f"iou must be from 0 to 1, not {iou}")
-    if not isinstance(model, ServedModel):
+    if not isinstance(model, Export):
         return
     if iou is not None:
         raise InputError("an export's NMS is part of its graph; export again with --iou")

@@ -1,4 +1,4 @@
-"""The pictures that users pass in: files, folders, patterns, videos, arrays and Pillow images."""
+"""The pictures that users pass in: files, folders, patterns, videos, cameras and arrays."""
 
 import glob
 import logging
@@ -11,14 +11,17 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from kdet.errors import InputError
+from kdet.evaluation.types import Detections
 from kdet.pipelines.images import pillow_files, video
+from kdet.pipelines.images.live import LiveSource
 from kdet.pipelines.images.pillow_files import stored_pixels
+from kdet.pipelines.images.tiles import Size
 from kdet.storage.paths import visible_files
 from kdet.storage.reading import StrPath
 
 log = logging.getLogger(__name__)
 
-Source = StrPath | np.ndarray
+Source = StrPath | np.ndarray | int  # a number is a camera
 
 SUFFIXES = pillow_files.SUFFIXES | video.SUFFIXES
 OUTPUT_MARK = ".kdet-predictions"  # in a folder that `kdet predict` made
@@ -27,7 +30,7 @@ OUTPUT_MARK = ".kdet-predictions"  # in a folder that `kdet predict` made
 class Picture(NamedTuple):
     source: Path | np.ndarray  # a file, or pixels
     optional: bool = False  # if it cannot be read, say so and go on
-    video: Path | None = None
+    video: Path | LiveSource | None = None
     frame: int | None = None  # in that video, from 0
     stem: str = "image"  # for the files that are written about it
 
@@ -37,12 +40,20 @@ class Picture(NamedTuple):
         log.warning("Passed over %s", error)
 
 
+class Found(NamedTuple):
+    picture: Picture
+    size: Size  # upright
+    detections: Detections
+
+
 def expand(images: Source | Iterable[Source]) -> list[Picture]:
     """What a folder or a pattern holds is optional. Videos stay whole until `frames_of`."""
-    single = isinstance(images, str | os.PathLike | Image.Image)
+    single = isinstance(images, int | str | os.PathLike | Image.Image)
     items: Any = [images] if single or getattr(images, "ndim", 4) < 4 else images
     pictures: list[Picture] = []
     for item in items:
+        if live := LiveSource.named_by(item):
+            raise InputError(f"{live} may never end, so give it alone, to a streaming prediction")
         if isinstance(item, str | os.PathLike):
             pictures += _files(item)
             continue
@@ -87,6 +98,13 @@ def frames_of(pictures: Iterable[Picture | None]) -> Iterator[Picture | None]:
                 yield Picture(frame, video=path, frame=number, stem=picture.stem)
         except InputError as error:
             picture.fail(error)
+
+
+def live_frames(source: LiveSource) -> Iterator[Picture | None]:
+    """With a pause after each, so that no frame is taken before the model is free for it."""
+    for number, frame in source.frames():
+        yield Picture(frame, video=source, frame=number, stem=source.stem)
+        yield None
 
 
 def _files(given: StrPath) -> list[Picture]:

@@ -20,9 +20,9 @@ from kdet.pipelines.datasets.loading import load_dataset
 from kdet.pipelines.datasets.records import UNSPLIT, Record
 from kdet.pipelines.feeding.proposals import searched
 from kdet.pipelines.images.tiles import Size, tiles_of
+from kdet.pipelines.inference.exports.description import Export
 from kdet.pipelines.inference.opening import Model, open_model
 from kdet.pipelines.inference.runner import detect
-from kdet.pipelines.inference.served import ServedModel
 from kdet.pipelines.scoring.report import Evaluation, check_report_folder, write_report
 from kdet.pipelines.scoring.saved_results import announce
 from kdet.storage.paths import local_output
@@ -104,7 +104,7 @@ def measure(
     metrics.update(left_out)
     if detector.report_threshold is not None:
         metrics["score"] = detector.report_threshold
-    if isinstance(detector, ServedModel):
+    if isinstance(detector, Export):
         _note_cut(detector, score, truths, counted, metrics["AP"])
     return Evaluation(dataset, split, records, counted, detector.class_names, metric, metrics)
 
@@ -114,7 +114,7 @@ def _default_split(dataset: Dataset, model: Model) -> tuple[Dataset, str]:
         return dataset, "val"
     seen = set(model.trained_on.split())
     # An export knows only how many images it trained on.
-    count = model.training_images if isinstance(model, ServedModel) else 0
+    count = model.training_images if isinstance(model, Export) else 0
 
     def has_seen(version: Dataset, split: str) -> bool:
         return bool(seen) and any(image_key(record) in seen for record in version.split(split))
@@ -150,7 +150,7 @@ def _most_in_a_tile(record: Record, tile: Size) -> int:
 
 
 def _note_cut(
-    export: ServedModel,
+    export: Export,
     score: Metric,
     truths: Sequence[Truth],
     detections: Sequence[Detections],

@@ -13,9 +13,9 @@ import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kdet.detectors.catalog import find_preset
-from kdet.detectors.sizes import MOST_DETECTIONS
 from kdet.errors import InputError
 from kdet.factory import load_model
+from kdet.sizes import MOST_DETECTIONS
 from kdet.storage.atomic import replacing
 from kdet.storage.reading import StrPath, read_yaml
 from kdet.weights.timm import REPOSITORIES

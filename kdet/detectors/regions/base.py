@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import keras
 from keras import initializers, layers, ops
 
+from kdet.backend import loops
 from kdet.detectors.base import Channels
 from kdet.detectors.multitask import MultiTaskDetector
 from kdet.errors import InputError
@@ -156,7 +157,8 @@ class RegionDetector(MultiTaskDetector):
         if chunks == 1:
             return apply(regions)
         regions = ops.pad(regions, ((0, 0), (0, chunks * size - count), (0, 0)))
-        results = ops.map(apply, ops.swapaxes(ops.reshape(regions, (-1, chunks, size, 4)), 0, 1))
+        regions = ops.swapaxes(ops.reshape(regions, (-1, chunks, size, 4)), 0, 1)
+        results = loops.mapped(apply, regions)
         return {
             key: ops.reshape(ops.swapaxes(x, 0, 1), (-1, chunks * size, x.shape[-1]))[:, :count]
             for key, x in results.items()

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kdet.anchor_fit import HasAnchors, coverage
-from kdet.backend import cpu
+from kdet.backend import cpu, loops
 from kdet.detectors.regions.pooled import PooledDetector
 from kdet.losses.focal import FocalLoss
 from kdet.losses.multitask import MultiTaskLoss
@@ -16,6 +16,7 @@ from kdet.ops.anchors import anchor_shapes, pyramid_anchors
 from kdet.ops.boxes import clip
 from kdet.ops.indexing import gather
 from kdet.ops.matching import match, matched_truth
+from kdet.ops.nms import suppress
 from kdet.ops.proposals import propose
 from kdet.ops.sampling import sample
 from kdet.ops.types import Batch, Tensor, Unmatched, split_inputs
@@ -140,7 +141,8 @@ class FasterRCNN(PooledDetector, HasAnchors):
     def _propose(self, levels: Any, size: Any, training: bool) -> Tensor:
         before = self.candidate_anchors[0 if training else 1]
         after = self.training_proposals if training else self.max_proposals
-        return propose(levels, size, before, after, self.min_proposal_side)
+        nms = loops.suppression(suppress)
+        return propose(levels, size, before, after, self.min_proposal_side, nms)
 
     def _rpn_terms(self, levels: Any, batch: Batch, training: bool) -> dict[str, Tensor]:
         grids, logits, deltas = zip(*levels, strict=True)

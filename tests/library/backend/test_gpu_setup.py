@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import kdet
 from kdet.backend import gpu, nvidia
-from kdet.pipelines.inference import runner
+from kdet.pipelines.inference import batching
 from tests.helpers.datasets import write
 from tests.helpers.runs import write_settings
 from tests.helpers.support import python
@@ -62,9 +62,9 @@ def test_a_card_without_a_working_driver_is_named_unless_it_is_hidden(
 )
 def test_a_larger_card_predicts_in_larger_batches(memory, rows, driver, monkeypatch):
     driver(f"echo 'A card, {memory}, 580.1'")
-    assert runner.default_batch_size() == 8  # the backend does not use it
-    monkeypatch.setattr(runner, "gpu_names", lambda: ["A card"])
-    assert runner.default_batch_size() == rows
+    assert batching.default_batch_size() == 8  # the backend does not use it
+    monkeypatch.setattr(batching, "gpu_names", lambda: ["A card"])
+    assert batching.default_batch_size() == rows
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from keras import layers
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import kdet
-from kdet.pipelines.inference.graph_check import check_graph
+from kdet.pipelines.inference.exports.graph_check import check_graph
 from kdet.pipelines.inference.opening import open_model
 from tests.helpers.commands import refusal
 

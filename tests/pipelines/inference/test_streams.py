@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import kdet
-from kdet.pipelines.inference import pacing, runner
+from kdet.pipelines.inference import batching, pacing
 from tests.helpers.commands import run
 from tests.pipelines.inference.test_prediction import WhiteBlocks, picture
 
@@ -23,14 +23,14 @@ def frame(n):
 @pytest.fixture
 def batches(monkeypatch):
     """The rows of each batch that has run."""
-    seen, original = [], runner._run
+    seen, original = [], batching._run
 
     def noting(model, batch, rows, *limits):
         seen.append(rows)
         return original(model, batch, rows, *limits)
 
-    monkeypatch.setattr(runner, "_run", noting)
-    monkeypatch.setattr(runner.processor, "is_slow_on_one_image", lambda: False)
+    monkeypatch.setattr(batching, "_run", noting)
+    monkeypatch.setattr(batching.processor, "is_slow_on_one_image", lambda: False)
     return seen
 
 

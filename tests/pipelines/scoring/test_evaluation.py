@@ -21,9 +21,8 @@ from kdet.evaluation.coco import FIGURES
 from kdet.evaluation.metrics import METRICS
 from kdet.evaluation.types import Detections, Truth, box_areas
 from kdet.pipelines.datasets.dataset import image_key
-from kdet.pipelines.images.tiles import Tile
-from kdet.pipelines.inference.postprocess import merged
-from kdet.pipelines.inference.served import ServedModel
+from kdet.pipelines.images.tiles import Tile, merged
+from kdet.pipelines.inference.exports.served import ServedModel
 from tests.helpers.datasets import CLASS_NAMES, WRITERS, scenes, write, write_coco, write_yolo
 from tests.helpers.support import iou, random_boxes
 
@@ -432,7 +431,7 @@ def test_a_cap_below_the_count_of_objects_is_named(tmp_path, oracle, caplog):
 
 def test_iou_reaches_the_model_and_needs_one(monkeypatch):
     model, given = SimpleNamespace(nms_threshold=0.5), ["--data", "x", "--iou", "0.25", "--json"]
-    monkeypatch.setattr(sys.modules["kdet.cli.evaluate"], "start_tensorflow", lambda: None)
+    monkeypatch.setattr(sys.modules["kdet.cli.evaluate"], "start_runtime", lambda _: None)
     monkeypatch.setattr("kdet.pipelines.inference.opening.open_model", lambda _: model)
     monkeypatch.setattr("kdet.pipelines.scoring.evaluate.evaluate", lambda model, *_: vars(model))
     result = CliRunner().invoke(main, ["eval", "m.keras", *given])

@@ -7,7 +7,7 @@ from typing import Any
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from kdet.errors import listed
-from kdet.pipelines.inference.operations import FOR_SESSIONS, HARMLESS
+from kdet.pipelines.inference.exports.operations import FOR_SESSIONS, HARMLESS
 from kdet.storage.reading import MB, FileError, read_bytes
 
 MAX_GRAPH_BYTES = 2048 * MB  # protobuf's own limit

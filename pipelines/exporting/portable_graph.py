@@ -1,0 +1,103 @@
+"""The function that a portable file holds, from a batch of the model's size to final boxes."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from kdet.backend import cpu, loops
+from kdet.detectors.base import Detector
+from kdet.ops.boxes import area
+from kdet.ops.indexing import gather
+from kdet.padding import PADDING
+from kdet.pipelines.inference.exports.description import Thresholds
+from kdet.pipelines.portable.formats import INPUT, FormatModule
+
+MOST_LEVELS = 8  # of a pyramid, whose proposals are suppressed in groups as classes are
+
+
+def portable_function(model: Detector, thresholds: Thresholds, format: FormatModule) -> Any:
+    """A `tf.function` that gives the format's `OUTPUTS`, with the weights as its constants.
+
+    "count" is of the detections above the report threshold. The weaker ones follow them.
+    """
+    per_row = math.ceil(math.sqrt(max(len(model.class_names), MOST_LEVELS)))
+    spacing = max(model.image_size) + 1
+
+    def suppress(boxes: Any, groups: Any, valid: Any, iou: float, count: int) -> tf.Tensor:
+        # Each group's boxes move to a square of their own, so one NMS serves all. In a single row
+        # of thousands of squares, float32 would round the coordinates.
+        x, y = groups % per_row, groups // per_row
+        moved = boxes + tf.cast(tf.stack([x, y, x, y], axis=-1), tf.float32) * spacing
+        # Ranks stand in for the sorted scores, so that ties fall as in the model.
+        ranks = tf.cast(valid, tf.float32) * np.arange(boxes.shape[1], 0, -1, dtype="float32")
+        return tf.ensure_shape(format.suppress(moved, ranks, iou, count), [None, count])
+
+    def detect(images: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        weights = [(variable, values[id(variable)]) for variable in model.network.variables]
+        with (
+            keras.StatelessScope(weights),
+            cpu.for_any_machine(),
+            loops.avoided(suppress),
+            _in_plain_forms(model.network),
+        ):
+            best = model.shortlist(images)
+        valid = (best["scores"] > thresholds.score_threshold) & (area(best["boxes"]) > 0)
+        limits = (thresholds.nms_threshold, model.max_detections)
+        rows = suppress(best["boxes"], best["labels"], valid, *limits)
+        found = rows >= 0
+        kept = {key: gather(column, tf.maximum(rows, 0)) for key, column in best.items()}
+        reported = found & (kept["scores"] > thresholds.cut)
+        return (
+            tf.where(found[..., None], kept["boxes"], 0.0),
+            tf.where(found, kept["scores"], 0.0),
+            tf.where(found, kept["labels"], PADDING),
+            tf.reduce_sum(tf.cast(reported, tf.int32), axis=1),
+        )
+
+    values = {id(variable): variable.numpy() for variable in model.network.variables}
+    images = tf.TensorSpec([format.BATCH_SIZE, *model.image_size, 3], tf.uint8, INPUT)
+    return tf.function(detect, input_signature=[images], autograph=False)
+
+
+@contextmanager
+def _in_plain_forms(network: keras.Model) -> Iterator[None]:
+    """Keras writes two layers in operations that the runtimes are slow at, or lack in int8."""
+    with ExitStack() as stack:
+        for layer in dict.fromkeys(_layers_of(network)):
+            if form := _plain_form(layer):
+                layer.call = partial(form, layer)
+                stack.callback(delattr, layer, "call")
+        yield
+
+
+def _layers_of(network: keras.Model) -> Iterator[layers.Layer]:
+    for layer in network.layers:
+        yield from _layers_of(layer) if isinstance(layer, keras.Model) else [layer]
+
+
+def _plain_form(layer: layers.Layer) -> Any:
+    if type(layer) is layers.UpSampling2D:
+        is_usual = (layer.interpolation, layer.data_format) == ("nearest", "channels_last")
+        return _upsampled if is_usual else None
+    if type(layer) is layers.LayerNormalization:
+        is_usual = np.ravel(layer.axis).tolist() == [-1] and layer.center and layer.scale
+        return _normalised if is_usual and not layer.rms_scaling else None
+    return None
+
+
+def _upsampled(layer: layers.UpSampling2D, maps: tf.Tensor) -> tf.Tensor:
+    size = np.multiply(maps.shape[1:3], layer.size).astype("int32")
+    return tf.raw_ops.ResizeNearestNeighbor(images=maps, size=size)
+
+
+def _normalised(layer: layers.LayerNormalization, maps: tf.Tensor) -> tf.Tensor:
+    centred = maps - tf.reduce_mean(maps, -1, keepdims=True)
+    variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
+    return centred * tf.math.rsqrt(variance + layer.epsilon) * layer.gamma.value + layer.beta.value

@@ -1,0 +1,1 @@
+"""Exports, opened so that prediction and evaluation run what is shipped."""

@@ -1,0 +1,93 @@
+"""ONNX: any batch size, with standard operators only and no loops."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kdet.padding import PADDING
+from kdet.pipelines.portable.formats import INPUT, METADATA_KEY, OUTPUTS, thread_count
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads this as it starts
+
+import onnxruntime
+
+BATCH_SIZE = None
+OPSET = 17
+_FATAL = 4  # the log level. Errors are raised as well as logged
+
+
+def suppress(boxes: Any, ranks: Any, iou: float, count: int) -> Any:
+    import tensorflow as tf
+
+    _, kept, _, _ = tf.image.combined_non_max_suppression(
+        boxes[:, :, None], ranks[..., None], count, count, iou, 0.5, clip_boxes=False
+    )
+    return tf.where(kept > 0, boxes.shape[1] - tf.cast(kept, tf.int32), PADDING)
+
+
+def converted(function: Any, description: str) -> bytes:
+    import tf2onnx
+
+    from kdet.pipelines.portable.onnx_fusion import fuse_hard_activations
+    from kdet.pipelines.portable.onnx_graph import Graph
+
+    model, _ = tf2onnx.convert.from_function(function, function.input_signature, OPSET)
+    graph = Graph(_simplified(model.SerializeToString()))
+    fuse_hard_activations(graph)
+    graph.model.metadata_props.add(key=METADATA_KEY, value=description)
+    graph.declare(function.get_concrete_function())
+    return graph.finished(INPUT, OUTPUTS)
+
+
+def quantized(content: bytes, images: Iterable[np.ndarray]) -> bytes:
+    from kdet.pipelines.portable.onnx_int8 import in_int8
+
+    def run(probe: bytes) -> Iterator[list[np.ndarray]]:
+        return map(_Session(probe), images)
+
+    return in_int8(content, run).finished(INPUT, OUTPUTS)
+
+
+class _Session:
+    def __init__(self, content: bytes) -> None:
+        options = _options()
+        # Without VNNI, the fastest int8 kernels for x86 overflow.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        self._session = _started(content, options)
+        self.description = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
+
+    def __call__(self, images: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {INPUT: images})
+
+
+def session(content: bytes) -> _Session:
+    return _Session(content)
+
+
+def _options() -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = thread_count(), _FATAL
+    # A file may name other files as its weights. An export has none, so none may be found.
+    folder_key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(folder_key, os.devnull)
+    return options
+
+
+def _started(content: bytes, options: Any) -> Any:
+    providers = ["CPUExecutionProvider"]
+    return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
+
+
+def _simplified(content: bytes) -> bytes:
+    """Folds constants, biases and padding. At this level nothing depends on the processor."""
+    options = _options()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "model.onnx")
+        options.optimized_model_filepath = str(file)
+        _started(content, options)
+        return file.read_bytes()

@@ -1,0 +1,33 @@
+"""MobileNetV3's activations as ONNX's own operators, which runtimes fuse with a convolution."""
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from kdet.pipelines.portable.onnx_graph import Graph
+
+
+def fuse_hard_activations(graph: Graph) -> None:
+    """clip(x + 3, 0, 6) / 6 becomes HardSigmoid, and with a factor of x before the 6, HardSwish."""
+    makers = {name: node for node in graph.nodes for name in node.output}
+
+    def operand(node: NodeProto | None, operator: str, *numbers: float) -> str:
+        """The one computed input, if the node is that operator and its others are `numbers`."""
+        if node is None or node.op_type != operator:
+            return ""
+        computed = [name for name in node.input if graph.is_computed(name)]
+        given = [graph.value(name) for name in node.input if name and name not in computed]
+        if len(computed) != 1 or [value.size for value in given] != [1] * len(numbers):
+            return ""
+        return computed[0] if np.allclose([value.item() for value in given], numbers) else ""
+
+    def before_clipping(name: str) -> str:
+        return operand(makers.get(operand(makers.get(name), "Clip", 0, 6)), "Add", 3)
+
+    for node in graph.nodes:
+        sixfold = operand(node, "Mul", 1 / 6)
+        if x := before_clipping(sixfold):
+            node.CopyFrom(helper.make_node("HardSigmoid", [x], node.output[:], alpha=1 / 6))
+        elif (product := makers.get(sixfold)) is not None and product.op_type == "Mul":
+            for x, clipped in (product.input[:], product.input[::-1]):
+                if before_clipping(clipped) == x:
+                    node.CopyFrom(helper.make_node("HardSwish", [x], node.output[:]))
