@@ -23,7 +23,7 @@ lint: .venv/.test
 .venv/.reference: | .venv/.test  # two installations must not write to it at once
 
 # The heavy implementations that tests compare against: several gigabytes.
-references: .venv/.reference .venv/addons/.installed
+references: .venv/.reference .venv/addons/.installed .venv/web/.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -40,4 +40,9 @@ $(BIN)/python:
 .venv/addons/.installed: | $(BIN)/python
 	python3.11 -m venv .venv/addons
 	.venv/addons/bin/python -m pip install --quiet tensorflow-cpu==2.15.1 tensorflow-addons==0.23.0
+	touch $@
+
+# For the test of the example web page.
+.venv/web/.installed: | $(BIN)/python
+	npm install --silent --ignore-scripts --no-audit --no-fund --prefix .venv/web onnxruntime-web@1
 	touch $@

@@ -5,13 +5,16 @@ import gc
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kdet.errors import InputError
 from kdet.storage.atomic import NO_ROOM, raising_no_room
+
+if TYPE_CHECKING:
+    from kdet.pipelines.inference.opening import Model
 
 
 class Commands(click.Group):
@@ -48,7 +51,7 @@ def start_tensorflow() -> None:
     """Import TensorFlow and Keras without their chatter, unless TF_CPP_MIN_LOG_LEVEL is set."""
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, and keep them
     atexit.register(gc.freeze)  # otherwise Python spends a second collecting them at exit
-    with nullcontext() if "TF_CPP_MIN_LOG_LEVEL" in os.environ else _quiet():
+    with _quiet():
         import tensorflow as tf
 
         from kdet.backend.gpu import set_up_devices
@@ -57,26 +60,26 @@ def start_tensorflow() -> None:
         tf.config.list_physical_devices()
 
 
-def start_runtime(model: str) -> None:
-    """Start TensorFlow, unless `model` is an export that runs without it."""
-    from kdet.pipelines.inference.opening import needs_tensorflow
+def start_runtime(model: str) -> "Model | str":
+    """`model` opened, if it runs without TensorFlow. Otherwise that starts, and it stays a path."""
+    from kdet.pipelines.inference.opening import needs_tensorflow, open_model
 
     if needs_tensorflow(model):
         start_tensorflow()
-    else:
-        _quieten_opencv()
-
-
-def _quieten_opencv() -> None:
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+        return model
+    with _quiet():
+        return open_model(model)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        yield
+        return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    _quieten_opencv()
-    # TensorFlow's C++ code writes some messages before any log level applies.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    # The C++ code of TensorFlow and LiteRT writes some messages before any log level applies.
     screen = os.dup(2)
     try:
         with open(os.devnull, "w") as nowhere:
@@ -85,7 +88,7 @@ def _quiet() -> Iterator[None]:
     finally:
         os.dup2(screen, 2)
         os.close(screen)
-    for name in ("tensorflow", "absl", "huggingface_hub"):
+    for name in ("tensorflow", "absl", "huggingface_hub", "tf2onnx"):
         logging.getLogger(name).setLevel(logging.ERROR)
 
 

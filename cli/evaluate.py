@@ -49,12 +49,12 @@ def evaluate(
 
         metrics = evaluate_results(detections, data, split, metric, report)
     elif model is not None and detections is None:
-        start_runtime(model)
         prepare_to_read(data)
+        started = start_runtime(model)
         from kdet.pipelines.inference.opening import adjusted
         from kdet.pipelines.scoring.evaluate import evaluate
 
-        opened = adjusted(model, max_detections, precision, iou)
+        opened = adjusted(started, max_detections, precision, iou)
         metrics = evaluate(opened, data, split, metric, save_detections, report, model, batch_size)
     else:
         raise click.UsageError("Give either MODEL or --detections.")

@@ -44,13 +44,15 @@ def export(
     if format in PORTABLE and precision not in (None, "float32"):
         raise click.UsageError(f"--format {format} computes in float32, or with --int8 in int8.")
     start_tensorflow()
-    from kdet.factory import load_model
     from kdet.pipelines.datasets.loading import load_dataset
     from kdet.pipelines.exporting.export import check_options, export
-    from kdet.pipelines.inference.opening import adjusted
+    from kdet.pipelines.inference.exports.description import Export
+    from kdet.pipelines.inference.opening import adjusted, open_model
 
     check_options(format, score, iou, int8, data is not None)
-    detector = load_model(adjusted(model, max_detections, precision))
+    detector = open_model(adjusted(model, max_detections, precision))
+    if isinstance(detector, Export):
+        raise click.UsageError("MODEL is an export already. Give a .keras file or a run folder.")
     if data is None:
         click.echo(export(detector, out, format, score, iou))
         return

@@ -59,7 +59,7 @@ def predict(
 
     PATH may also be one camera's number, such as 0, or a stream's URL. Ctrl-C ends it.
     """
-    start_runtime(model)
+    started = start_runtime(model)
     from kdet.pipelines.images.live import LiveSource
     from kdet.pipelines.inference.opening import adjusted, open_model
     from kdet.pipelines.inference.outputs import saving
@@ -71,7 +71,7 @@ def predict(
     pictures = [] if live else expand(paths)
     if len(pictures) > 1:  # the shell may have expanded a pattern
         pictures = [picture._replace(optional=True) for picture in pictures]
-    detector = open_model(adjusted(model, max_detections, precision, iou))
+    detector = open_model(adjusted(started, max_detections, precision, iou))
     predictions = predictions_of(
         detector, live_frames(live) if live else pictures, score, batch_size
     )

@@ -94,8 +94,11 @@ def _writer(
             "Export a SavedModel, or train faster-rcnn"
         )
     canvases = None if calibration is None else training_canvases(model, load_dataset(calibration))
-    settings = {"format": PORTABLE[format], "thresholds": thresholds, "calibration": canvases}
-    return on_tensorflow(partial(write_portable, **settings))
+    return on_tensorflow(
+        partial(
+            write_portable, format=PORTABLE[format], thresholds=thresholds, calibration=canvases
+        )
+    )
 
 
 def _thresholds(model: Detector, score: float | None, iou: float | None) -> Thresholds:

@@ -10,6 +10,7 @@ import numpy as np
 
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
+from kdet.pipelines.exporting.calibration import quantize
 from kdet.pipelines.exporting.portable_graph import portable_function
 from kdet.pipelines.exporting.trial import Trial
 from kdet.pipelines.inference.exports.description import Thresholds, describe
@@ -35,7 +36,7 @@ def write_portable(
     file.write_bytes(content)
     trial.check_float(PortableModel(file, format))
     if calibration is not None:
-        file.write_bytes(module.quantized(content, calibration[:, None]))
+        quantize(file, format, calibration)
         trial.check_int8(PortableModel(file, format))
 
 

@@ -51,7 +51,8 @@ def fitted(image: np.ndarray, canvas: Size, resize: str) -> Fitted:
 def _averaged(image: np.ndarray, height: int, width: int) -> np.ndarray:
     """Bilinear, with a kernel as wide as the reduction. In uint8, Pillow would round twice."""
     bands = (band.convert("F") for band in Image.fromarray(image).split())
-    return np.dstack([band.resize((width, height), Image.Resampling.BILINEAR) for band in bands])
+    resized = (band.resize((width, height), Image.Resampling.BILINEAR) for band in bands)
+    return np.dstack([np.asarray(band) for band in resized])
 
 
 def _bilinear(image: np.ndarray, height: int, width: int) -> np.ndarray:

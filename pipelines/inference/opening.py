@@ -59,8 +59,11 @@ def _version_in(path: Path) -> Path | None:
 
 
 def adjusted(
-    model: StrPath, max_detections: int | None, precision: str | None, iou: float | None = None
-) -> "Detector | StrPath":
+    model: Model | StrPath,
+    max_detections: int | None,
+    precision: str | None,
+    iou: float | None = None,
+) -> Model | StrPath:
     """`model` as it is, or opened and given those settings."""
     if max_detections is None and precision is None and iou is None:
         return model

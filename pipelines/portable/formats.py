@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
@@ -38,8 +38,8 @@ class FormatModule(Protocol):
     def converted(self, function: Any, description: str) -> bytes:
         """A file from a `tf.function` without variables, which takes `INPUT` to `OUTPUTS`."""
 
-    def quantized(self, content: bytes, images: "Iterable[np.ndarray]") -> bytes:
-        """That file in int8, calibrated on batches of one."""
+    def quantizer(self, content: bytes, images: "Iterable[np.ndarray]") -> Callable[[float], bytes]:
+        """Calibrates on batches of one. The result gives the int8 file for a `float_share`."""
 
     def session(self, content: bytes) -> Session: ...
 

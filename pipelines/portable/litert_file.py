@@ -1,15 +1,14 @@
 """LiteRT, formerly TensorFlow Lite: one picture at a time, with builtin operations only."""
 
-from collections.abc import Iterable
+import logging
 from typing import Any
 
-import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kdet.padding import PADDING
-from kdet.pipelines.portable.formats import INPUT, METADATA_KEY, OUTPUTS
+from kdet.pipelines.portable.formats import METADATA_KEY
 from kdet.pipelines.portable.litert_graph import Graph, Runner
-from kdet.pipelines.portable.litert_int8 import in_int8
+from kdet.pipelines.portable.litert_int8 import quantizer as quantizer
 
 BATCH_SIZE = 1
 
@@ -31,14 +30,18 @@ def suppress(boxes: Any, ranks: Any, iou: float, count: int) -> Any:
 def converted(function: Any, description: str) -> bytes:
     import tensorflow as tf
 
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([function.get_concrete_function()])
+    def is_news(record: logging.LogRecord) -> bool:
+        return "trackable_obj" not in str(record.msg)  # which only a function with variables needs
+
+    traced, log = function.get_concrete_function(), logging.getLogger("absl")
+    log.addFilter(is_news)
+    try:
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])
+    finally:
+        log.removeFilter(is_news)
     graph = Graph(converter.convert())
     graph.model.metadata.append(schema.MetadataT(METADATA_KEY, graph.buffer(description.encode())))
-    return graph.finished(INPUT, OUTPUTS)
-
-
-def quantized(content: bytes, images: Iterable[np.ndarray]) -> bytes:
-    return in_int8(content, images).finished(INPUT, OUTPUTS)
+    return graph.finished()
 
 
 class _Session(Runner):

@@ -8,7 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
-from kdet.pipelines.portable.formats import thread_count
+from kdet.pipelines.portable.formats import INPUT, OUTPUTS, thread_count
 
 ABSENT = -1  # in place of an optional input
 _ALIGNMENT = 16  # of constants, which kernels read in place
@@ -70,13 +70,13 @@ class Graph:
         self.main.tensors[index].buffer = self.buffer(value.tobytes())
         return index
 
-    def finished(self, input_name: str, output_names: Sequence[str]) -> bytes:
+    def finished(self) -> bytes:
         """The file, with a signature, and without what is unused or named after a process."""
         self._drop_unused()
         for index, tensor in enumerate(self.main.tensors):
             tensor.name = str(index)
-        inputs = [schema.TensorMapT(input_name, self.main.inputs[0])]
-        outputs = list(map(schema.TensorMapT, output_names, self.main.outputs))
+        inputs = [schema.TensorMapT(INPUT, self.main.inputs[0])]
+        outputs = list(map(schema.TensorMapT, OUTPUTS, self.main.outputs))
         for entry in inputs + outputs:
             self.main.tensors[entry.tensorIndex].name = entry.name
         self.model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default")]

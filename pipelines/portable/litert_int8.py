@@ -1,6 +1,6 @@
 """Rewrites a LiteRT graph to follow a quantisation plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from kdet.pipelines.portable.quantization import (
     LEAST_PACKED,
     Kind,
     Plan,
+    Planner,
     Step,
     bias_codes,
     kernel_codes,
-    planned,
 )
 
 Op = schema.BuiltinOperator
@@ -38,16 +38,20 @@ _QUANTIZE, _DEQUANTIZE, _DEQUANTIZE_CHANNELS = (
 )
 
 
-def in_int8(content: bytes, images: Iterable[np.ndarray]) -> Graph:
+def quantizer(content: bytes, images: Iterable[np.ndarray]) -> Callable[[float], bytes]:
     def observe(tensors: list[int]) -> Iterator[list[np.ndarray]]:
-        probe = Graph(content)
         probe.main.outputs, probe.model.signatureDefs = tensors, None
         return map(Runner(probe.packed()), images)
 
-    graph = Graph(content)
-    steps = [_step(graph, operator) for operator in graph.main.operators]
-    _Rewriter(graph, planned(steps, observe)).rewrite(steps)
-    return graph
+    def quantized(float_share: float) -> bytes:
+        graph = Graph(content)
+        _Rewriter(graph, planner.plan(float_share)).rewrite(steps)
+        return graph.finished()
+
+    probe = Graph(content)
+    steps = [_step(probe, operator) for operator in probe.main.operators]
+    planner = Planner(steps, observe)
+    return quantized
 
 
 def _step(graph: Graph, operator: Any) -> Step:
@@ -94,7 +98,7 @@ class _Rewriter:
         if step.kind is Kind.WEIGHTED:
             kernel = operator.inputs[1] = self._kernel(operator)
             steps = self.graph.main.tensors[kernel].quantization.scale
-            steps = np.float32(steps) * np.float32(self.plan.scales[step.inputs[0]].step)
+            steps = np.array(steps, "float32") * np.float32(self.plan.scales[step.inputs[0]].step)
             if len(operator.inputs) > 2 and operator.inputs[2] != ABSENT:
                 bias = bias_codes(self.graph.floats(operator.inputs[2]), steps)
                 operator.inputs[2] = self.graph.constant(bias, _parameters(steps))
@@ -108,12 +112,12 @@ class _Rewriter:
             if index in self.only_int8:
                 self.only_int8.remove(index)
                 self._convert(_DEQUANTIZE, self.twins[index], index)
-        if step.kind is Kind.WEIGHTED:
-            kernel = self.graph.floats(operator.inputs[1])
-            if kernel.size >= LEAST_PACKED:
-                unpacked = self.graph.tensor(kernel.shape, "float32")
-                self._convert(_DEQUANTIZE_CHANNELS, self._kernel(operator), unpacked)
-                operator.inputs[1] = unpacked
+        if step.kind is not Kind.WEIGHTED:
+            return
+        if (kernel := self.graph.floats(operator.inputs[1])).size >= LEAST_PACKED:
+            unpacked = self.graph.tensor(kernel.shape, "float32")
+            self._convert(_DEQUANTIZE_CHANNELS, self._kernel(operator), unpacked)
+            operator.inputs[1] = unpacked
 
     def _kernel(self, operator: Any) -> int:
         """Layers that share a kernel share its twin too."""

@@ -2,14 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kdet.padding import PADDING
-from kdet.pipelines.portable.formats import INPUT, METADATA_KEY, OUTPUTS, thread_count
+from kdet.pipelines.portable.formats import INPUT, METADATA_KEY, thread_count
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads this as it starts
 
@@ -40,24 +40,18 @@ def converted(function: Any, description: str) -> bytes:
     fuse_hard_activations(graph)
     graph.model.metadata_props.add(key=METADATA_KEY, value=description)
     graph.declare(function.get_concrete_function())
-    return graph.finished(INPUT, OUTPUTS)
+    return graph.finished()
 
 
-def quantized(content: bytes, images: Iterable[np.ndarray]) -> bytes:
-    from kdet.pipelines.portable.onnx_int8 import in_int8
+def quantizer(content: bytes, images: Iterable[np.ndarray]) -> Callable[[float], bytes]:
+    from kdet.pipelines.portable import onnx_int8
 
-    def run(probe: bytes) -> Iterator[list[np.ndarray]]:
-        return map(_Session(probe), images)
-
-    return in_int8(content, run).finished(INPUT, OUTPUTS)
+    return onnx_int8.quantizer(content, lambda probe: map(_Session(probe), images))
 
 
 class _Session:
     def __init__(self, content: bytes) -> None:
-        options = _options()
-        # Without VNNI, the fastest int8 kernels for x86 overflow.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-        self._session = _started(content, options)
+        self._session = _started(content, _options())
         self.description = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
 
     def __call__(self, images: np.ndarray) -> list[np.ndarray]:

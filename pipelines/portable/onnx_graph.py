@@ -1,7 +1,7 @@
 """Changing the graph in an ONNX file."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import kdet
+from kdet.pipelines.portable.formats import INPUT, OUTPUTS
 
 
 class Graph:
@@ -52,13 +53,11 @@ class Graph:
                 helper.make_tensor_type_proto(port.type.tensor_type.elem_type, shape)
             )
 
-    def finished(self, input_name: str, output_names: Sequence[str]) -> bytes:
+    def finished(self) -> bytes:
         """The file, without what is unused or named after a process."""
         graph = self.model.graph
         ports = (*graph.input, *graph.output)
-        names = {
-            port.name: new for port, new in zip(ports, (input_name, *output_names), strict=True)
-        }
+        names = {port.name: new for port, new in zip(ports, (INPUT, *OUTPUTS), strict=True)}
         names[""] = ""  # an absent input
         nodes = list(self._needed())
         for node in nodes:

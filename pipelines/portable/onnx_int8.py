@@ -3,7 +3,7 @@
 The operators stay float ones, between QuantizeLinear and DequantizeLinear. Runtimes fuse those.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from kdet.pipelines.portable.quantization import (
     LEAST_PACKED,
     Kind,
     Plan,
+    Planner,
     Step,
     bias_codes,
     kernel_codes,
-    planned,
 )
 
 _KINDS = {
@@ -26,23 +26,30 @@ _KINDS = {
     **dict.fromkeys(("Add", "LeakyRelu"), Kind.ELEMENTWISE),
     **dict.fromkeys(("TopK", "NonMaxSuppression"), Kind.CHOOSING),
 }
+# Without VNNI, x86 kernels add two products of codes in 16 bits. Larger codes would overflow.
+GREATEST_KERNEL_CODE = 64
 
 
-def in_int8(content: bytes, run: Callable[[bytes], Iterable[list[np.ndarray]]]) -> Graph:
+def quantizer(
+    content: bytes, run: Callable[[bytes], Iterable[list[np.ndarray]]]
+) -> Callable[[float], bytes]:
     """`run` gives a file's outputs for each calibration image."""
 
-    def observe(names: list[str]) -> Iterator[list[np.ndarray]]:
-        probe = Graph(content).model
-        del probe.graph.output[:]
-        probe.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-        for values in run(probe.SerializeToString()):
-            yield [np.moveaxis(value, 1, -1) if value.ndim == 4 else value for value in values]
+    def observe(names: list[str]) -> Iterable[list[np.ndarray]]:
+        del probe.model.graph.output[:]
+        probe.model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+        return run(probe.model.SerializeToString())
 
-    graph = Graph(content)
-    readers = graph.sole_readers()
-    steps = [_step(graph, node, readers) for node in graph.nodes]
-    _Rewriter(graph, planned(steps, observe)).rewrite(steps)
-    return graph
+    def quantized(float_share: float) -> bytes:
+        graph = Graph(content)
+        _Rewriter(graph, planner.plan(float_share)).rewrite(steps)
+        return graph.finished()
+
+    probe = Graph(content)
+    readers = probe.sole_readers()
+    steps = [_step(probe, node, readers) for node in probe.nodes]
+    planner = Planner(steps, observe)
+    return quantized
 
 
 def _step(graph: Graph, node: NodeProto, sole_readers: dict[str, NodeProto]) -> Step:
@@ -70,7 +77,7 @@ class _Rewriter:
         self.graph, self.plan = graph, plan
         self.nodes: list[NodeProto] = []
         self.codes: dict[str, list[str]] = {}  # a tensor's codes, step and zero
-        self.kernels: dict[str, tuple[str, np.ndarray]] = {}  # a kernel's codes and steps
+        self.kernels: dict[tuple[str, int], tuple[str, np.ndarray]] = {}  # codes and steps
         self.only_int8: set[str] = set()
 
     def rewrite(self, steps: list[Step]) -> None:
@@ -81,7 +88,9 @@ class _Rewriter:
                     node.input[n] = self._rounded(name)
             if step.kind is Kind.WEIGHTED and is_int8:
                 self._quantize_weights(node, self.plan.scales[step.inputs[0]].step)
-            elif step.kind is Kind.WEIGHTED:
+            elif (
+                step.kind is Kind.WEIGHTED and self.graph.value(node.input[1]).size >= LEAST_PACKED
+            ):
                 self._pack_kernel(node)
             if is_int8:
                 self.only_int8.update(step.outputs)
@@ -96,7 +105,7 @@ class _Rewriter:
         return self._add("DequantizeLinear", *self.codes[name])
 
     def _quantize_weights(self, node: NodeProto, input_step: float) -> None:
-        codes, steps = self._kernel(node)
+        codes, steps = self._kernel(node, GREATEST_KERNEL_CODE)
         node.input[1] = self._dequantized(codes, steps, "int8", _output_axis(node))
         if len(node.input) > 2:
             steps = steps * np.float32(input_step)
@@ -105,18 +114,18 @@ class _Rewriter:
 
     def _pack_kernel(self, node: NodeProto) -> None:
         """A runtime multiplies this out as it loads. It would dequantise in every call."""
-        if (kernel := self.graph.value(node.input[1])).size >= LEAST_PACKED:
-            codes, steps = self._kernel(node)
-            shape = [-1 if axis == _output_axis(node) else 1 for axis in range(kernel.ndim)]
-            floats = self._add("Cast", codes, to=TensorProto.FLOAT)
-            node.input[1] = self._add("Mul", floats, self.graph.constant(steps.reshape(shape)))
+        codes, steps = self._kernel(node, 127)
+        axes = range(self.graph.value(codes).ndim)
+        steps = steps.reshape([-1 if axis == _output_axis(node) else 1 for axis in axes])
+        floats = self._add("Cast", codes, to=TensorProto.FLOAT)
+        node.input[1] = self._add("Mul", floats, self.graph.constant(steps))
 
-    def _kernel(self, node: NodeProto) -> tuple[str, np.ndarray]:
+    def _kernel(self, node: NodeProto, most: int) -> tuple[str, np.ndarray]:
         """Layers that share a kernel share its codes too."""
-        if (name := node.input[1]) not in self.kernels:
-            codes, steps = kernel_codes(self.graph.value(name), _output_axis(node))
-            self.kernels[name] = self.graph.constant(codes), steps
-        return self.kernels[name]
+        if (key := (node.input[1], most)) not in self.kernels:
+            codes, steps = kernel_codes(self.graph.value(node.input[1]), _output_axis(node), most)
+            self.kernels[key] = self.graph.constant(codes), steps
+        return self.kernels[key]
 
     def _dequantized(self, codes: str, steps: np.ndarray, dtype: str, axis: int) -> str:
         scale = map(self.graph.constant, (steps, np.zeros(len(steps), dtype)))

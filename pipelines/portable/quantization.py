@@ -1,21 +1,17 @@
 """Which operations of a graph run in int8, and at what scales. It is the same for every format.
 
-Three things stay in float: the layers that give the logits and box values, with all that follows
-them; operations without a good int8 form, such as normalisation; and any operation on a tensor
-whose channels differ so much in range that one scale would wipe out the quiet ones.
+The layers that give the logits and box values compute in float, and so do decoding, NMS, and
+operations without a good int8 form, such as normalisation.
 """
 
-import logging
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
-log = logging.getLogger(__name__)
-
-MOST_NOISE = 0.01  # the variance that rounding may add to a tensor's channels, as a mean share
-LEAST_PACKED = 16_384  # values; a float layer's kernel of this size is still stored in int8
+LEAST_PACKED = 4096  # values; from this size, a float layer's kernel is stored in int8 too
 
 Name = Any  # whatever identifies a tensor in the format
 
@@ -46,36 +42,34 @@ class Plan(NamedTuple):
     scales: dict[Name, Scale]  # of their inputs and outputs
 
 
-# For each calibration image, the values of the named tensors, with channels last.
+# For each calibration image, the values of the named tensors.
 Observer = Callable[[list[Name]], Iterable[Sequence[np.ndarray]]]
 
 
-def planned(steps: Sequence[Step], observe: Observer) -> Plan:
-    """`steps` are in an order in which they can run."""
-    decoding = _decoding(steps)
-    possible = list(_joined(steps, lambda place: place not in decoding))
-    names = list(dict.fromkeys(name for place in possible for name in _tensors(steps[place])))
-    spreads = {name: _Spread() for name in names}
-    for values in observe(names) if names else ():
-        for name, value in zip(names, values, strict=True):
-            spreads[name].add(value)
-    scales = {name: spread.scale() for name, spread in spreads.items()}
-    for step in (steps[place] for place in possible if steps[place].kind is Kind.MOVING):
-        scales[step.outputs[0]] = scales[step.inputs[0]]
-    safe = {name for name in names if spreads[name].noise(scales[name]) <= MOST_NOISE}
-    chosen = set(_joined(steps, lambda n: n in possible and safe.issuperset(_tensors(steps[n]))))
-    layers = [place for place, step in enumerate(steps) if step.kind is Kind.WEIGHTED]
-    log.info("%d of %d layers compute in int8", len(chosen.intersection(layers)), len(layers))
-    used = (name for place in sorted(chosen) for name in _tensors(steps[place]))
-    return Plan(chosen, {name: scales[name] for name in used})
+class Planner:
+    """Calibrates once, and then gives plans. `steps` are in an order in which they can run."""
+
+    def __init__(self, steps: Sequence[Step], observe: Observer) -> None:
+        self.steps = steps
+        possible = list(_in_int8(steps, _decoding(steps)))
+        names = list(dict.fromkeys(name for place in possible for name in _tensors(steps[place])))
+        self.scales = dict(zip(names, _scales(observe(names)), strict=True)) if names else {}
+        for step in (steps[place] for place in possible if steps[place].kind is Kind.MOVING):
+            self.scales[step.outputs[0]] = self.scales[step.inputs[0]]
+
+    def plan(self, float_share: float) -> Plan:
+        """With that share of the layers in float too: the first, whose errors travel furthest."""
+        layers = [place for place, step in enumerate(self.steps) if step.kind is Kind.WEIGHTED]
+        in_float = _decoding(self.steps).union(layers[: math.ceil(float_share * len(layers))])
+        return Plan(set(_in_int8(self.steps, in_float)), self.scales)
 
 
-def kernel_codes(kernel: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """int8 codes, and the step of each output channel along `axis`."""
+def kernel_codes(kernel: np.ndarray, axis: int, most: int = 127) -> tuple[np.ndarray, np.ndarray]:
+    """int8 codes from -`most` to `most`, and the step of each output channel along `axis`."""
     others = tuple(n for n in range(kernel.ndim) if n != axis)
     reach = np.abs(kernel).max(axis=others, keepdims=True)
     # The floor keeps the bias of a channel without weights within 32 bits.
-    steps = (np.maximum(reach, 1e-4 * (reach.max() or 1.0)) / 127).astype("float32")
+    steps = (np.maximum(reach, 1e-4 * (reach.max() or 1.0)) / most).astype("float32")
     return np.round(kernel / steps).astype("int8"), steps.ravel()
 
 
@@ -99,39 +93,19 @@ def _decoding(steps: Sequence[Step]) -> set[int]:
     return places
 
 
-def _joined(steps: Sequence[Step], is_allowed: Callable[[int], bool]) -> Iterator[int]:
-    """The allowed layers, and the allowed steps whose inputs are then in int8 already."""
-    in_int8: set[Hashable] = set()
+def _in_int8(steps: Sequence[Step], in_float: set[int]) -> Iterator[int]:
+    """The layers that are not `in_float`, and the steps whose inputs are then in int8 already."""
+    coded: set[Hashable] = set()
     for place, step in enumerate(steps):
-        follows = step.kind in (Kind.MOVING, Kind.ELEMENTWISE) and in_int8.issuperset(step.inputs)
-        if (follows or step.kind is Kind.WEIGHTED) and is_allowed(place):
-            in_int8.update(step.outputs)
+        follows = step.kind in (Kind.MOVING, Kind.ELEMENTWISE) and coded.issuperset(step.inputs)
+        if (follows or step.kind is Kind.WEIGHTED) and place not in in_float:
+            coded.update(step.outputs)
             yield place
 
 
-class _Spread:
-    """The range of a tensor's values over all images, and the variance of each channel."""
-
-    def __init__(self) -> None:
-        self.low = self.high = 0.0  # padding needs an exact 0
-        self.count = 0
-        self.sums: Any = 0.0
-        self.squares: Any = 0.0
-
-    def add(self, value: np.ndarray) -> None:
-        rows = value.reshape(-1, value.shape[-1])
-        self.low, self.high = min(self.low, float(rows.min())), max(self.high, float(rows.max()))
-        self.count += len(rows)
-        self.sums += rows.sum(axis=0).astype(float)
-        self.squares += np.einsum("nc,nc->c", rows, rows).astype(float)
-
-    def scale(self) -> Scale:
-        step = float(np.float32((self.high - self.low) / 255)) or 1.0
-        return Scale(step, round(-self.low / step))
-
-    def noise(self, scale: Scale) -> float:
-        """Rounding's variance as a share of a channel's own, on average over those that vary."""
-        variances = self.squares / self.count - (self.sums / self.count) ** 2
-        varying = variances[variances > 0]
-        shares = np.minimum(scale.step**2 / 12 / varying, 1.0)
-        return float(shares.mean()) if len(shares) else 0.0
+def _scales(images: Iterable[Sequence[np.ndarray]]) -> Iterator[Scale]:
+    """From the mean of the images' extremes. The extremes of all would waste codes on outliers."""
+    extremes = [[(x.min(initial=0), x.max(initial=0)) for x in values] for values in images]
+    for low, high in np.mean(extremes, axis=0).tolist():
+        step = float(np.float32((high - low) / 255)) or 1.0
+        yield Scale(step, round(-low / step))

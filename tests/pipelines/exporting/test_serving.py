@@ -232,10 +232,9 @@ def test_what_is_not_a_whole_export_is_refused(version, tmp_path):
             open_model(tmp_path / name)
 
 
-def test_a_tiled_model_is_refused_and_a_failed_export_leaves_nothing(model, tmp_path, monkeypatch):
+def test_darknet_refuses_tiles_and_a_failed_export_leaves_nothing(model, tmp_path, monkeypatch):
     build("yolov3-tiny", tile=64).save(file := tmp_path / "tiled.keras")
-    for format in ("savedmodel", "darknet"):
-        assert "works on tiles" in refusal("export", file, "--out", tmp_path, "--format", format)
+    assert "works on tiles" in refusal("export", file, "--out", tmp_path, "--format", "darknet")
 
     def interrupted(module, folder, signatures):
         tf.io.write_file(f"{folder}/saved_model.pb", "half")

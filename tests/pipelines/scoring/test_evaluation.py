@@ -431,7 +431,7 @@ def test_a_cap_below_the_count_of_objects_is_named(tmp_path, oracle, caplog):
 
 def test_iou_reaches_the_model_and_needs_one(monkeypatch):
     model, given = SimpleNamespace(nms_threshold=0.5), ["--data", "x", "--iou", "0.25", "--json"]
-    monkeypatch.setattr(sys.modules["kdet.cli.evaluate"], "start_runtime", lambda _: None)
+    monkeypatch.setattr(sys.modules["kdet.cli.evaluate"], "start_runtime", lambda path: path)
     monkeypatch.setattr("kdet.pipelines.inference.opening.open_model", lambda _: model)
     monkeypatch.setattr("kdet.pipelines.scoring.evaluate.evaluate", lambda model, *_: vars(model))
     result = CliRunner().invoke(main, ["eval", "m.keras", *given])

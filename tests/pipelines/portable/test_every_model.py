@@ -1,0 +1,68 @@
+"""Every model that needs no selective search gives its own boxes in every runtime."""
+
+import keras
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import kdet
+from kdet.detectors.catalog import MODELS
+from tests.helpers.runtimes import (
+    FORMATS,
+    RUNTIMES,
+    file_in,
+    in_openvino,
+    operations,
+    whole_lists,
+)
+from tests.helpers.serving import assert_matches
+from tests.stored.make import tiny
+
+pytestmark = pytest.mark.slow
+
+NAMES = [name for name in MODELS if name not in ("rcnn", "fast-rcnn")]
+PIXELS = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), dtype="uint8")
+NOT_BUILTIN = {"CUSTOM", "WHILE", "VAR_HANDLE", "Loop", "If", "Scan"}
+
+
+def assert_runs_everywhere(model, pixels, folder):
+    expected = kdet.predict(model, pixels, model.score_threshold)
+    assert min(len(found.scores) for found in expected) > 1
+    files = {format: file_in(kdet.export(model, folder, format)) for format in FORMATS}
+    for format, file in files.items():
+        assert_matches(whole_lists(RUNTIMES[format](file, pixels)), expected)
+        assert NOT_BUILTIN.isdisjoint(operations(file))
+    onnx.checker.check_model(files["onnx"], full_check=True)
+    assert "NonMaxSuppression" in operations(files["onnx"])
+    assert_matches(whole_lists(in_openvino(files["onnx"], pixels)), expected)
+    return files
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_float_export_gives_the_models_boxes(name, tmp_path, monkeypatch):
+    keras.utils.set_random_seed(0)
+    options = {"width": 1 / 64} if name == "ssd512" else {}
+    model = tiny(name, max_detections=12, **options)
+    if name == "faster-rcnn-fpn":  # so that its head takes the regions in two parts
+        monkeypatch.setattr(type(model), "regions_at_once", 9)
+    assert_runs_everywhere(model, PIXELS, tmp_path)
+
+
+def test_mobilenet_keeps_its_fast_operations(tmp_path):
+    keras.utils.set_random_seed(0)
+    model = kdet.build("ssd300", ["a", "b"], "small", None, None, 64, max_detections=12)
+    files = assert_runs_everywhere(model, PIXELS, tmp_path)
+    in_onnx, in_litert = operations(files["onnx"]), operations(files["litert"])
+    assert (in_onnx.count("HardSwish"), in_onnx.count("HardSigmoid")) == (20, 8)
+    assert (in_litert.count("HARD_SWISH"), in_litert.count("DEPTHWISE_CONV_2D")) == (20, 15)
+
+
+def test_an_imported_darknet_model_on_photos(real_data, tmp_path):
+    stem = real_data / "yolo-fastest/yolo-fastest-1.1"
+    model = kdet.import_darknet(f"{stem}.cfg", f"{stem}.weights", stem.with_name("coco.names"))
+    model.score_threshold = 0.05
+    photos = sorted((real_data / "coco30").rglob("*.jpg"))[:3]
+    pixels = np.stack([Image.open(p).convert("RGB").resize(model.image_size[::-1]) for p in photos])
+    for file in assert_runs_everywhere(model, pixels, tmp_path).values():
+        assert_matches(kdet.predict(file, photos, 0.1), kdet.predict(model, photos, 0.1))
