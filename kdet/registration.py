@@ -19,7 +19,7 @@ from typing import Any
 
 
 def register_with_keras() -> None:
-    if "keras" in sys.modules:
+    if sys.modules.get("keras"):
         _register()
     else:
         sys.meta_path.insert(0, _AfterKeras())

@@ -98,6 +98,7 @@ def _joined(part: Callable[[tf.Tensor], Tensors], count: tf.Tensor, specs: Tenso
         joined = {key: tf.concat([rows[key], more[key]], axis=0) for key in specs}
         return number + 1, {key: tf.ensure_shape(joined[key], specs[key].shape) for key in specs}
 
-    empty = {key: tf.zeros([0, *spec.shape[1:]], spec.dtype) for key, spec in specs.items()}
+    none = tf.minimum(count, 0)  # from a constant 0, the optimiser infers that the rows stay empty
+    empty = {key: tf.zeros([none, *spec.shape[1:]], spec.dtype) for key, spec in specs.items()}
     shapes = (tf.TensorShape([]), {key: spec.shape for key, spec in specs.items()})
     return tf.while_loop(lambda n, _: n < count, add, (0, empty), shapes, parallel_iterations=1)[1]

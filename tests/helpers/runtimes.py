@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 
+import kdet
 from kdet.evaluation.types import Detections
 from tests.helpers.support import reference
 
@@ -43,6 +44,11 @@ RUNTIMES = {"litert": in_litert, "onnx": in_onnxruntime}
 def file_in(version):
     (file,) = version.iterdir()
     return file
+
+
+def exported(model, folder):
+    """The file of each format."""
+    return {format: file_in(kdet.export(model, folder, format)) for format in FORMATS}
 
 
 def whole_lists(outputs):

@@ -1,5 +1,9 @@
 """Pictures to send to an export, and the comparison of its answers with `kdet.predict`."""
 
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+from threading import Thread
+
 import numpy as np
 from PIL import Image
 
@@ -35,3 +39,14 @@ def assert_matches(found, expected):
             & (ours.labels[:, None] == theirs.labels)
         )
         assert same.any(axis=0).all() and same.any(axis=1).all()
+
+
+@contextmanager
+def local_server(handler):
+    """The URL of an HTTP server on a free port of this machine."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/"
+        finally:
+            server.shutdown()

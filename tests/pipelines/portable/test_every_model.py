@@ -9,9 +9,8 @@ from PIL import Image
 import kdet
 from kdet.detectors.catalog import MODELS
 from tests.helpers.runtimes import (
-    FORMATS,
     RUNTIMES,
-    file_in,
+    exported,
     in_openvino,
     operations,
     whole_lists,
@@ -26,17 +25,16 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), dtype="uint8"
 NOT_BUILTIN = {"CUSTOM", "WHILE", "VAR_HANDLE", "Loop", "If", "Scan"}
 
 
-def assert_runs_everywhere(model, pixels, folder):
+def assert_runs_everywhere(model, pixels, files, has_ties=False):
     expected = kdet.predict(model, pixels, model.score_threshold)
     assert min(len(found.scores) for found in expected) > 1
-    files = {format: file_in(kdet.export(model, folder, format)) for format in FORMATS}
     for format, file in files.items():
         assert_matches(whole_lists(RUNTIMES[format](file, pixels)), expected)
         assert NOT_BUILTIN.isdisjoint(operations(file))
     onnx.checker.check_model(files["onnx"], full_check=True)
     assert "NonMaxSuppression" in operations(files["onnx"])
-    assert_matches(whole_lists(in_openvino(files["onnx"], pixels)), expected)
-    return files
+    if not has_ties:  # OpenVINO sorts equal scores in an order of its own
+        assert_matches(whole_lists(in_openvino(files["onnx"], pixels)), expected)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -46,23 +44,34 @@ def test_a_float_export_gives_the_models_boxes(name, tmp_path, monkeypatch):
     model = tiny(name, max_detections=12, **options)
     if name == "faster-rcnn-fpn":  # so that its head takes the regions in two parts
         monkeypatch.setattr(type(model), "regions_at_once", 9)
-    assert_runs_everywhere(model, PIXELS, tmp_path)
+    assert_runs_everywhere(model, PIXELS, exported(model, tmp_path), name == "faster-rcnn")
+
+
+def test_roi_pooling_in_openvino(tmp_path):
+    """Near regions pool the same cells, and so tie. With every box kept, their order is moot."""
+    model = tiny("faster-rcnn", max_detections=32, nms_threshold=1.0)
+    found = in_openvino(kdet.export(model, tmp_path, "onnx") / "model.onnx", PIXELS)
+    assert found["count"].min() > 12
+    assert_matches(whole_lists(found), kdet.predict(model, PIXELS, 0.0))
 
 
 def test_mobilenet_keeps_its_fast_operations(tmp_path):
     keras.utils.set_random_seed(0)
     model = kdet.build("ssd300", ["a", "b"], "small", None, None, 64, max_detections=12)
-    files = assert_runs_everywhere(model, PIXELS, tmp_path)
+    for weight in model.network.weights:  # untrained, its scores would all round to 1
+        if weight.name == "gamma":
+            weight.assign(0.8 * weight)
+    assert_runs_everywhere(model, PIXELS, files := exported(model, tmp_path))
     in_onnx, in_litert = operations(files["onnx"]), operations(files["litert"])
     assert (in_onnx.count("HardSwish"), in_onnx.count("HardSigmoid")) == (20, 8)
     assert (in_litert.count("HARD_SWISH"), in_litert.count("DEPTHWISE_CONV_2D")) == (20, 15)
 
 
-def test_an_imported_darknet_model_on_photos(real_data, tmp_path):
-    stem = real_data / "yolo-fastest/yolo-fastest-1.1"
-    model = kdet.import_darknet(f"{stem}.cfg", f"{stem}.weights", stem.with_name("coco.names"))
-    model.score_threshold = 0.05
+@pytest.mark.xdist_group("portable")
+def test_an_imported_darknet_model_on_photos(fastest, real_data):
+    model, files = fastest
     photos = sorted((real_data / "coco30").rglob("*.jpg"))[:3]
     pixels = np.stack([Image.open(p).convert("RGB").resize(model.image_size[::-1]) for p in photos])
-    for file in assert_runs_everywhere(model, pixels, tmp_path).values():
+    assert_runs_everywhere(model, pixels, files)
+    for file in files.values():
         assert_matches(kdet.predict(file, photos, 0.1), kdet.predict(model, photos, 0.1))

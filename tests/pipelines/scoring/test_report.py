@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +12,9 @@ import kdet
 from kdet.evaluation.types import Detections
 from kdet.pipelines.scoring.report import Evaluation, write_report
 from kdet.pipelines.scoring.report.charts import _read_history, training_charts
+from tests.helpers.browser import chromium
 from tests.helpers.commands import refusal, run
 from tests.helpers.datasets import write
-from tests.helpers.support import unavailable
 
 pytestmark = pytest.mark.xdist_group("report")  # they share one browser
 
@@ -29,13 +28,8 @@ def at(x):
 
 @pytest.fixture(scope="module")
 def browser():
-    names = ("chromium-headless-shell", "chromium", "google-chrome")
-    if not (program := next(filter(None, map(shutil.which, names)), None)):
-        unavailable(f"opens the report in a browser; install one of {', '.join(names)}")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
