@@ -93,6 +93,7 @@ def time_pipeline(photos: str) -> None:
         training_sizes=lambda: [(SIDE, SIDE)],
         trained_on="",
         search_size=0,
+        bit_depth=16,
         tile=None,
     )
     batches, rates, cpu, memory = kdet.batches(dataset, "train", model, BATCH_SIZE), [], [], []

@@ -2,20 +2,29 @@ import json
 
 import click
 
-from kdet.cli.datasets import prepare_to_read
+from kdet.cli.datasets import classes_option, images_option, paths_argument, prepare_to_read
 
 
 @click.command()
-@click.argument("path")
+@paths_argument
+@images_option
+@classes_option
 @click.option("-k", "count", type=click.IntRange(1, 100), default=9)
 @click.option("--image-size", type=click.IntRange(1), default=416)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def anchors(path: str, count: int, image_size: int, as_json: bool) -> None:
+def anchors(
+    paths: tuple[str, ...],
+    images: tuple[str, ...],
+    classes: str | None,
+    count: int,
+    image_size: int,
+    as_json: bool,
+) -> None:
     """Fit K anchors to the training boxes of a dataset."""
-    prepare_to_read(path)
+    request = prepare_to_read(paths, images=images, classes=classes)
     from kdet.pipelines.datasets.anchor_check import find_anchors
 
-    found = find_anchors(path, count, image_size)
+    found = find_anchors(request, count, image_size)
     if as_json:
         click.echo(json.dumps(found))
         return

@@ -6,7 +6,14 @@ from typing import Any
 import click
 
 from kdet.cli.console import print_table, start_tensorflow
-from kdet.cli.datasets import prepare_to_read, val_data_option
+from kdet.cli.datasets import (
+    classes_option,
+    data_option,
+    images_option,
+    paths_argument,
+    prepare_to_read,
+    val_data_option,
+)
 from kdet.cli.options import image_size
 
 _COUNTS = {
@@ -18,8 +25,11 @@ _COUNTS = {
 
 
 @click.command()
-@click.argument("path")
+@paths_argument
+@data_option
 @val_data_option
+@images_option
+@classes_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--draw", type=Path, metavar="DIR", help="Save augmented training pictures here.")
 @click.option("--samples", type=click.IntRange(1), default=16, help="To draw.")
@@ -28,19 +38,25 @@ _COUNTS = {
 @click.option("--image-size", type=image_size, metavar="N|HxW", help="As in `kdet train`.")
 @click.option("--config", metavar="YAML", help="As in `kdet train`.")
 def check(
-    path: str, val_data: str | None, as_json: bool, draw: Path | None, samples: int, **settings: Any
+    paths: tuple[str, ...],
+    data: tuple[str, ...],
+    as_json: bool,
+    draw: Path | None,
+    samples: int,
+    **settings: Any,
 ) -> None:
     """Describe a dataset and list its problems. Fails only if training would."""
+    options = {key: settings.pop(key) for key in ("val_data", "images", "classes")}
     with_model = draw is not None or any(settings.values())
     if with_model:
         start_tensorflow()
-    prepare_to_read(path, val_data)
+    request = prepare_to_read(**_with_config(settings["config"], paths + data, options))
     from kdet.pipelines.datasets.check import check_dataset
     from kdet.pipelines.datasets.loading import inspect_dataset
 
-    if draw is not None and draw.resolve().is_relative_to(Path(path).resolve()):
+    if draw is not None and request.holds(draw):
         raise click.ClickException(f"{draw}: lies in the dataset, which the pictures would join")
-    dataset = inspect_dataset(path, val_data=val_data)
+    dataset = inspect_dataset(request)
     report = check_dataset(dataset)
     fatal = [problem for problem in report["problems"] if problem["fatal"]]
     if with_model and not fatal:
@@ -55,10 +71,23 @@ def check(
         click.echo(json.dumps(report))
     else:
         _print_problems(report["problems"])
-        _print_summary(path, dataset.format, report)
+        _print_summary(dataset.name, dataset.format, report)
     if fatal:
         more = f" (and {len(fatal) - 1} more)" if len(fatal) > 1 else ""
         raise click.ClickException(f"training would be refused: {_line(fatal[0])}{more}")
+
+
+def _with_config(
+    file: str | None, data: tuple[str, ...], options: dict[str, Any]
+) -> dict[str, Any]:
+    """The settings that say what to read, as training would have them."""
+    given = {"data": data, **options}
+    if file is None:
+        return given
+    from kdet.pipelines.training.settings import given_settings
+
+    settings = given_settings(file, {key: value or None for key, value in given.items()})
+    return {key: settings.get(key) for key in given}
 
 
 def _shown(text: str) -> str:

@@ -1,11 +1,21 @@
+from typing import Any
+
 import click
 
 from kdet.cli.console import start_tensorflow
-from kdet.cli.datasets import prepare_to_read, val_data_option
+from kdet.cli.datasets import (
+    classes_option,
+    data_option,
+    images_option,
+    paths_argument,
+    prepare_to_read,
+    val_data_option,
+)
 
 
 @click.command()
-@click.argument("path")
+@paths_argument
+@data_option
 @click.option(
     "--format",
     "--to",
@@ -15,11 +25,15 @@ from kdet.cli.datasets import prepare_to_read, val_data_option
 )
 @click.option("--out", required=True, metavar="DIR", help="A new or empty folder, or its URL.")
 @val_data_option
-def convert(path: str, format: str, out: str, val_data: str | None) -> None:
-    """Write a dataset in another format, with copies of its images."""
+@images_option
+@classes_option
+def convert(
+    paths: tuple[str, ...], data: tuple[str, ...], format: str, out: str, **options: Any
+) -> None:
+    """Write a dataset, or several as one, in another format, with copies of its images."""
     if format == "tfrecord":
         start_tensorflow()
-    prepare_to_read(path, val_data)
+    request = prepare_to_read(paths + data, **options)
     from kdet.pipelines.datasets.convert import convert_dataset
 
-    click.echo(convert_dataset(path, out, format, val_data))
+    click.echo(convert_dataset(request, out, format))

@@ -4,12 +4,14 @@ import click
 
 from kdet.cli import options
 from kdet.cli.console import print_metrics, start_tensorflow
-from kdet.cli.datasets import prepare_to_read
+from kdet.cli.datasets import classes_option, data_option, images_option, prepare_to_read
 
 
 @click.command("eval")
 @click.argument("model", required=False)
-@click.option("--data", required=True, metavar="PATH", help="A dataset in any format.")
+@data_option
+@images_option
+@classes_option
 @click.option("--detections", metavar="RESULTS.json", help="COCO results, in place of MODEL.")
 @click.option(
     "--split",
@@ -26,7 +28,9 @@ from kdet.cli.datasets import prepare_to_read
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def evaluate(
     model: str | None,
-    data: str,
+    data: tuple[str, ...],
+    images: tuple[str, ...],
+    classes: str | None,
     detections: str | None,
     split: str | None,
     metric: str,
@@ -44,17 +48,20 @@ def evaluate(
         for option, value in for_models.items():
             if value is not None:
                 raise click.UsageError(f"{option} needs MODEL.")
-        prepare_to_read(data)
+        request = prepare_to_read(data, images=images, classes=classes)
         from kdet.pipelines.scoring.saved_results import evaluate_results
 
-        metrics = evaluate_results(detections, data, split, metric, report)
+        metrics = evaluate_results(detections, request, split, metric, report)
     elif model is not None and detections is None:
         start_tensorflow()
+        request = prepare_to_read(data, images=images, classes=classes)
         from kdet.pipelines.inference.opening import adjusted
         from kdet.pipelines.scoring.evaluate import evaluate
 
         opened = adjusted(model, max_detections, precision, iou)
-        metrics = evaluate(opened, data, split, metric, save_detections, report, model, batch_size)
+        metrics = evaluate(
+            opened, request, split, metric, save_detections, report, model, batch_size
+        )
     else:
         raise click.UsageError("Give either MODEL or --detections.")
     if as_json:

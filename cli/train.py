@@ -3,14 +3,16 @@ from typing import Any
 import click
 
 from kdet.cli.console import print_metrics, start_tensorflow
-from kdet.cli.datasets import val_data_option
+from kdet.cli.datasets import classes_option, data_option, images_option, val_data_option
 from kdet.cli.options import image_size
 
 
 @click.command()
 @click.option("--model", metavar="NAME", help="A detector; see `kdet models`.")
-@click.option("--data", metavar="PATH", help="A dataset in any format. [default: built-in]")
+@data_option
 @val_data_option
+@images_option
+@classes_option
 @click.option(
     "--preset",
     type=click.Choice(["paper", "small"]),
@@ -52,9 +54,9 @@ from kdet.cli.options import image_size
 @click.option("--out", metavar="DIR", help="A new or empty folder. [default: runs/MODEL]")
 @click.option("--resume", is_flag=True, help="Go on with the run in --out, or the latest in runs/.")
 def train(**options: Any) -> None:
-    """Train a detector, and keep its best and last model."""
+    """Train a detector, and keep its best and last model. Without --data, on built-in shapes."""
     start_tensorflow()
     from kdet.pipelines.training.train import train
 
-    run = train(**{key: value for key, value in options.items() if value is not None})
+    run = train(**{key: value for key, value in options.items() if value not in (None, ())})
     print_metrics(run.metrics)

@@ -49,6 +49,8 @@ class Detector(keras.Model):
         resize: "letterbox" keeps a picture's shape and pads it; "stretch" fills the canvas.
         tile: The side, or height and width, of the overlapping pieces that `kdet.batches` and
             `kdet.predict` cut each picture into before resizing. Default: pictures stay whole.
+        bit_depth: How many bits of a 16-bit image file are in use, such as a camera's 12. Reading
+            such a file scales that range to 0 to 255.
         multi_scale: Longer sides, among which training draws a new one every ten batches.
         augmentation: Layers applied in training. Default: `ColorJitter` and `FlipScaleCrop`.
         precision: Of the training step.
@@ -60,7 +62,7 @@ class Detector(keras.Model):
     # The constructor arguments that are kept as attributes.
     saved_settings: ClassVar[tuple[str, ...]] = (
         *("name", "class_names", "image_size", "resize", "tile", "multi_scale", "augmentation"),
-        *("precision", "inference_precision", *LIMITS),
+        *("precision", "inference_precision", "bit_depth", *LIMITS),
     )
     loss_names: ClassVar[tuple[str, ...]]
     size_multiple: ClassVar[int] = 32
@@ -94,6 +96,7 @@ class Detector(keras.Model):
         precision: str = "auto",
         inference_precision: str = "float32",
         name: str | None = None,
+        bit_depth: int = 16,
         **limits: Any,
     ) -> None:
         # `compile` reads this policy to add loss scaling. Autocasting would round coordinates.
@@ -117,6 +120,7 @@ class Detector(keras.Model):
         self.image_size = self._checked_size(image_size)
         self.resize = resize
         self.tile = tuple(np.broadcast_to(tile, 2).tolist()) if tile else None
+        self.bit_depth = bit_depth
         self.multi_scale = list(multi_scale)
         self.augmentation = augmentation_layers() if augmentation is None else list(augmentation)
         self.precision = precision

@@ -1,5 +1,6 @@
 """Pairing a model's classes with a dataset's."""
 
+import unicodedata
 from collections.abc import Sequence
 
 # Darknet's coco.names keeps VOC's spelling of these.
@@ -14,9 +15,15 @@ _SPELLINGS = {
 _OTHER_SPELLING = _SPELLINGS | {coco: voc for voc, coco in _SPELLINGS.items()}
 
 
+def composed(name: str) -> str:
+    """One Unicode form, since an accent may be part of its letter or follow it."""
+    return unicodedata.normalize("NFC", name)
+
+
 def pair_names(names: Sequence[str], others: Sequence[str]) -> list[int]:
     """The index of each name in `others`, or -1."""
-    index = {name: n for n, name in enumerate(others)}
+    index = {composed(name): n for n, name in enumerate(others)}
+    names = [composed(name) for name in names]
     own = set(names)
 
     def find(name: str) -> int:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from kdet.storage.reading import FileError, StrPath
@@ -12,20 +13,31 @@ def is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX"))
 
 
-def visible_files(folder: Path, suffixes: set[str], depth: int | None = None) -> list[Path]:
+def visible_files(
+    folder: Path, suffixes: set[str], depth: int | None = None, apart_from: Iterable[Path] = ()
+) -> list[Path]:
     """Files with one of `suffixes` in any case, sorted, without hidden ones.
 
-    They lie at most `depth` folders down, or at any depth.
+    They lie at most `depth` folders down, or at any depth. Each folder is read once, however many
+    links lead to it, and a link to one of `apart_from` is not followed.
     """
     found, ends = [], tuple(suffixes)
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        here, real = Path(parent), Path(parent).resolve()
-        if len(here.parts) - len(folder.parts) == depth:
-            folders.clear()
-        # A link to a folder above this one would be followed for ever.
-        visible = filter(is_visible, folders)
-        folders[:] = [name for name in visible if not real.is_relative_to((here / name).resolve())]
-        found += [here / name for name in names if name.lower().endswith(ends) and is_visible(name)]
+    seen, barred = set(), {other.resolve() for other in apart_from}
+    starts = [folder]
+    for start in starts:  # links join the list, so a folder goes by its own name if it has one
+        for parent, folders, names in os.walk(start):
+            here, real = Path(parent), Path(parent).resolve()
+            if real in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            if len(here.parts) - len(folder.parts) == depth:
+                folders.clear()
+            folders[:] = sorted(filter(is_visible, folders))
+            for link in filter(os.path.islink, (here / name for name in folders)):
+                if (target := link.resolve()) not in barred and not real.is_relative_to(target):
+                    starts.append(link)
+            found += [here / n for n in names if n.lower().endswith(ends) and is_visible(n)]
     return sorted(found, key=lambda path: path.parts)
 
 

@@ -55,7 +55,8 @@ def reading(
         raise FileError(path, f"not valid {kind}: {error} is missing", line) from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise FileError(path, "not valid UTF-8 text; save it as UTF-8", line) from error
+        cause = f"not valid {error.encoding.upper()} text; save it as UTF-8"
+        raise FileError(path, cause, line) from error
     except malformed as error:
         cause = re.sub(r"\s+", " ", str(error))
         line = line or getattr(error, "lineno", None)
@@ -83,17 +84,22 @@ def numbered_lines(path: Path, limit: int = MAX_FILE_BYTES) -> list[tuple[int, s
     return [(number, line.strip()) for number, line in lines if line.strip()]
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, limit: int = MAX_FILE_BYTES) -> Any:
     with reading(path, "JSON"):
-        return json.loads(read_bytes(path))
+        return json.loads(read_bytes(path, limit))
 
 
 def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
     """A YAML mapping. With `as_text` every value stays a string, so `no` and `007` survive."""
+    return parse_yaml(read_bytes(path, MAX_YAML_BYTES), path, as_text)
+
+
+def parse_yaml(data: bytes, path: Path, as_text: bool = False) -> dict[str, Any]:
+    """Like `read_yaml`, for `data` that is a part of the file at `path`."""
     with reading(path, "YAML", yaml.YAMLError):
         try:
             loader = yaml.BaseLoader if as_text else yaml.SafeLoader
-            content = _construct(loader(read_bytes(path, MAX_YAML_BYTES)))
+            content = _construct(loader(data))
         except yaml.reader.ReaderError as error:
             raise FileError(path, "not valid UTF-8 text; save it as UTF-8") from error
         except yaml.MarkedYAMLError as error:

@@ -9,9 +9,8 @@ from kdet.anchor_fit import Coverage, HasAnchors, cluster, coverage
 from kdet.errors import InputError
 from kdet.evaluation.types import joined
 from kdet.pipelines.datasets.dataset import Dataset
-from kdet.pipelines.datasets.loading import load_dataset
+from kdet.pipelines.datasets.loading import Data, load_dataset
 from kdet.pipelines.datasets.outliers import without_overfull
-from kdet.storage.reading import StrPath
 
 if TYPE_CHECKING:
     from kdet.detectors.base import Detector
@@ -21,14 +20,14 @@ log = logging.getLogger(__name__)
 MIN_BOXES_PER_ANCHOR = 10  # fewer would fit the sample, not the kind of data
 
 
-def find_anchors(data: Dataset | StrPath, count: int = 9, image_size: int = 416) -> dict[str, Any]:
+def find_anchors(data: Data, count: int = 9, image_size: int = 416) -> dict[str, Any]:
     """k-means "anchors" [w, h] for the letterboxed training boxes, "mean_iou" and "recall"."""
     sizes = box_sizes(load_dataset(data), (image_size, image_size), "letterbox", None)
     anchors = cluster(sizes, count)
     return {"anchors": anchors.round(1).tolist(), **coverage(sizes, anchors)._asdict()}
 
 
-def check_anchors(model: "Detector", data: Dataset | StrPath, fit: bool = True) -> Coverage | None:
+def check_anchors(model: "Detector", data: Data, fit: bool = True) -> Coverage | None:
     """Report how many training boxes the model's anchors can match, if it has any.
 
     With `fit`, poor anchors are replaced. That is for a new head: a trained one depends on them.

@@ -6,10 +6,11 @@ import numpy as np
 
 from kdet.anchor_fit import cluster, coverage
 from kdet.pipelines.datasets.dataset import NOT_TRAINED_ON, SHARED, Dataset
-from kdet.pipelines.datasets.loading import inspect_dataset
+from kdet.pipelines.datasets.joining.classes import ClassChoice
+from kdet.pipelines.datasets.joining.request import Paths
+from kdet.pipelines.datasets.loading import Data, inspect_dataset, request_for
 from kdet.pipelines.datasets.problems import REFUSED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT, Record
-from kdet.storage.reading import StrPath
 
 FORMAT_VERSION = 1
 
@@ -20,14 +21,23 @@ SIZE_RANGES = {"small": 0, "medium": 32**2, "large": 96**2}  # the least area of
 PERCENTILES = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}
 
 
-def check_dataset(data: Dataset | StrPath, val_data: StrPath | None = None) -> dict[str, Any]:
+def check_dataset(
+    data: Data,
+    val_data: Paths | None = None,
+    images: Paths | None = None,
+    classes: ClassChoice | None = None,
+) -> dict[str, Any]:
     """Splits, classes, box sizes, anchors and every problem; docs/check.md describes the keys."""
-    dataset = data if isinstance(data, Dataset) else inspect_dataset(data, val_data=val_data)
+    request = request_for(data).updated(None, val_data, images, classes)
+    if isinstance(data, Dataset) and request == request_for(data):
+        dataset = data
+    else:
+        dataset = inspect_dataset(request)
     problems = Problems(dataset.problems)
     if REFUSED not in problems.by_kind():
         for name in ("train", "val"):
-            if not any(len(record.truth.labels) for record in dataset.splits[name]):
-                problems.refuse(dataset.path, f"the {name} images have no boxes")
+            if not any(len(record.truth.labels) for record in dataset.splits.get(name, ())):
+                problems.refuse(dataset.name, f"the {name} images have no boxes")
 
     names = dataset.class_names
     splits = {name: dataset.stated.get(name, []) for name in (*dataset.stated, *dataset.left_out)}

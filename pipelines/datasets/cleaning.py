@@ -64,6 +64,7 @@ def check_part(
             ids,
             digest=scan.digest,
             thumbnail=scan.thumbnail,
+            bit_depth=scan.bit_depth,
         )
         records.append(record)
     return records, left_out

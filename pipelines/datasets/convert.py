@@ -9,8 +9,10 @@ from kdet.errors import InputError
 from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.datasets.formats.layout import loose
 from kdet.pipelines.datasets.formats.writers import WRITERS
-from kdet.pipelines.datasets.loading import load_dataset
-from kdet.pipelines.datasets.records import Record
+from kdet.pipelines.datasets.joining.classes import ClassChoice
+from kdet.pipelines.datasets.joining.request import Paths
+from kdet.pipelines.datasets.loading import Data, load_dataset, request_for
+from kdet.pipelines.datasets.records import UNSPLIT, Record
 from kdet.storage.atomic import scratch_folder
 from kdet.storage.reading import StrPath
 from kdet.storage.remote import is_remote, writing_to
@@ -19,23 +21,25 @@ log = logging.getLogger(__name__)
 
 
 def convert_dataset(
-    data: Dataset | StrPath, out: StrPath, format: str, val_data: StrPath | None = None
+    data: Data,
+    out: StrPath,
+    format: str,
+    val_data: Paths | None = None,
+    images: Paths | None = None,
+    classes: ClassChoice | None = None,
 ) -> Path | str:
     """Write the checked boxes as "voc", "coco", "yolo" or "tfrecord" into a new folder.
 
-    The result is that folder's path, or its URL if `out` is one.
+    The result is that folder's path, or its URL if `out` is one. The other arguments are
+    those of `load_dataset`.
     """
     if format not in WRITERS:
         raise InputError(f"unknown format {format!r}; use {', '.join(WRITERS)}")
     with writing_to(out) as folder:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{out}: already exists; choose another --out, or delete it")
-        dataset = load_dataset(data, val_data=val_data)
-        if is_remote(out):
-            is_inside = str(out).startswith(f"{str(data).rstrip('/')}/")
-        else:
-            is_inside = folder.resolve().is_relative_to(dataset.path.resolve())
-        if is_inside:
+        dataset = load_dataset(data, val_data=val_data, images=images, classes=classes)
+        if request_for(dataset).holds(out):
             raise InputError(f"{out}: lies in the dataset, which would then hold its labels twice")
         log.info("%s", dataset)
         _write(dataset, folder, format)
@@ -45,13 +49,25 @@ def convert_dataset(
 def _write(dataset: Dataset, folder: Path, format: str) -> None:
     taken: set[str] = set()
     splits = {}
-    for name, records in dataset.stated.items():
+    for name, records in (_for_yolo(dataset) if format == "yolo" else dataset.stated).items():
         splits[name] = {_free_stem(r.path.stem, taken): r for r in _fitted(records, format, name)}
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder, folder) as scratch:
         WRITERS[format](scratch, dataset.class_names, splits)
         for written in list(scratch.iterdir()):
             written.rename(folder / written.name)
+
+
+def _for_yolo(dataset: Dataset) -> dict[str, list[Record]]:
+    """YOLO's trainers cannot divide a set, so they get the train and val that kdet would use."""
+    if dataset.divided in ("val", "test"):
+        log.warning("This is a %s set, so data.yaml names no train images", dataset.divided)
+    if dataset.divided not in ("train", UNSPLIT) or not dataset.splits["train"]:
+        return dataset.stated
+    log.info("YOLO needs a val split, so it is written as kdet divides the set")
+    return {
+        name: dataset.splits[name] for name in ("train", "val", "test") if name in dataset.splits
+    }
 
 
 def _free_stem(stem: str, taken: set[str]) -> str:

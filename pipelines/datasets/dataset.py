@@ -13,11 +13,11 @@ from kdet.errors import InputError, listed
 from kdet.evaluation.names import pair_names
 from kdet.pipelines.datasets.dividing import (
     ROBOFLOW_MARK,
-    divide,
     divide_by_name,
     photo_name,
     short_hash,
 )
+from kdet.pipelines.datasets.joining.request import Request
 from kdet.pipelines.datasets.problems import ONLY_IN_VAL, Problems
 from kdet.pipelines.datasets.records import UNSPLIT, Entry, Record
 
@@ -31,8 +31,8 @@ ROBOFLOW_NOT_TRAINED_ON = "Roboflow copies of a val photo, left out of training"
 
 @dataclass(frozen=True, repr=False)
 class Dataset:
-    path: Path
-    format: str
+    path: Path  # of the first, if several were joined
+    format: str  # such as "COCO", or "COCO+VOC" for several
     class_names: list[str]
     splits: dict[str, list[Record]]
     divided: str | None = None  # the set that kdet cut into "train" and "val", if it had to
@@ -41,6 +41,12 @@ class Dataset:
     problems: Problems = field(default_factory=Problems)
     val_path: Path | None = None  # of a separate validation set
     roboflow_copies: frozenset[Path] = frozenset()  # "train" images that show a "val" photo
+    request: Request = field(default_factory=Request)  # how to read it again
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return " + ".join(self.request.data) if len(self.request.data) > 1 else str(self.path)
 
     def __repr__(self) -> str:
         names = [name for name in ("train", "val", "test") if name in self.splits]
@@ -49,13 +55,13 @@ class Dataset:
         empty = sum(not len(r.truth.labels) for records in self.stated.values() for r in records)
         counts = {"without objects": empty, "left out": sum(map(len, self.left_out.values()))}
         how += "".join(f", {count} {what}" for what, count in counts.items() if count)
-        return f"{self.path}: {self.format}, {len(self.class_names)} classes, {sizes} images{how}"
+        return f"{self.name}: {self.format}, {len(self.class_names)} classes, {sizes} images{how}"
 
     def split(self, name: str) -> list[Record]:
         """A split's records. "train" comes without copies of "val" images, unless all are."""
         if not self.splits.get(name):
             present = ", ".join(name for name, records in self.splits.items() if records)
-            raise InputError(f"{self.path}: there are no {name} images; it has {present}")
+            raise InputError(f"{self.name}: there are no {name} images; it has {present}")
         if name != "train":
             return list(self.splits[name])
         records = _without(self.splits["train"], self.splits["val"])
@@ -94,36 +100,30 @@ class Dataset:
                 log.warning(message, namesakes)
         return records
 
-    def relabelled(self, records: Sequence[Record], class_names: Sequence[str]) -> list[Record]:
-        """`records` with labels that index a model's `class_names`. Classes pair by name."""
+    def relabelled(
+        self, records: Sequence[Record], class_names: Sequence[str], partly: bool = False
+    ) -> list[Record]:
+        """`records` with labels that index a model's `class_names`. Classes pair by name.
+
+        With `partly`, the boxes of classes that the model lacks are left out, unless all are.
+        """
         table = np.array(pair_names(self.class_names, class_names), np.int32)
         used = np.unique(np.concatenate([record.truth.labels for record in records]))
         if unknown := [self.class_names[label] for label in used if table[label] < 0]:
-            raise InputError(
-                f"{self.path}: the model does not have its classes {_some(unknown)}; "
-                f"the model's classes are {_some(class_names)}"
-            )
-        return [replace(r, truth=r.truth._replace(labels=table[r.truth.labels])) for r in records]
+            lack = f"{self.name}: the model does not have its classes {_some(unknown)}"
+            if not partly or len(unknown) == len(used):
+                raise InputError(f"{lack}; the model's classes are {_some(class_names)}")
+            log.warning("%s, so their boxes are left out; --classes can rename them", lack)
+        labels = ((r, r.truth._replace(labels=table[r.truth.labels])) for r in records)
+        return [replace(r, truth=t.select(t.labels >= 0) if unknown else t) for r, t in labels]
 
 
-def with_train_and_val(dataset: Dataset) -> Dataset:
-    """Put freshly read splits in order, and divide one if there is no "train" or no "val"."""
-    names = [name for name in ("train", UNSPLIT, "val", "test") if dataset.splits.get(name)]
-    stated = {name: dataset.splits[name] for name in names}
-    if UNSPLIT in stated and "val" in stated and "train" not in stated:
-        stated = {"train": stated.pop(UNSPLIT), **stated}
-        dataset.left_out["train"] = dataset.left_out.pop(UNSPLIT)
-    _note_shared(stated, dataset.problems)
-    copies = _note_roboflow_copies(stated, dataset.problems)
-    splits, divided = dict(stated), None
-    if splits and not {"train", "val"} <= splits.keys():
-        divided = next(name for name in ("train", "val", UNSPLIT, "test") if name in splits)
-        splits[UNSPLIT] = splits[divided]
-        splits["train"], splits["val"] = divide(splits[UNSPLIT])
-    dataset = replace(
-        dataset, splits=splits, divided=divided, stated=stated, roboflow_copies=copies
-    )
-    if splits.get("train"):
+def with_notes(dataset: Dataset) -> Dataset:
+    """Note what the splits share or lack, and which Roboflow copies to leave out of training."""
+    _note_shared(dataset.stated, dataset.problems)
+    copies = _note_roboflow_copies(dataset.stated, dataset.problems)
+    dataset = replace(dataset, roboflow_copies=copies)
+    if dataset.splits.get("train") and dataset.splits.get("val"):
         _note_classes_only_in_val(dataset)
     return dataset
 

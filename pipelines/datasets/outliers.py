@@ -1,6 +1,6 @@
 """Leaving odd images out of the statistics that set up a run. They are still trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -20,3 +20,9 @@ def without_overfull(records: Sequence[Record]) -> list[Record]:
     counts = np.array([len(record.truth.labels) for record in records])
     limit = FAR * usual_maximum(counts[counts > 0]) if counts.any() else 0
     return [record for record, count in zip(records, counts, strict=True) if count <= limit]
+
+
+def bit_depth_of(records: Iterable[Record]) -> int | None:
+    """The depth that holds nearly all the 16-bit images, if there are any."""
+    depths = [record.bit_depth for record in records if record.bit_depth]
+    return int(usual_maximum(np.array(depths))) if depths else None

@@ -11,7 +11,9 @@ from kdet.storage.reading import FileError, StrPath, place
 log = logging.getLogger(__name__)
 
 REFUSED = "Mistakes that stop training"
+ASSUMED = "Readings that the files leave open"
 LEFT_OUT = "Images left out"
+LOOK_ALIKE = "Classes whose names differ only in case or spacing"
 NO_TEST = "Test splits passed over for having no annotations"
 NOT_USED = "Labels not used"
 ONLY_IN_VAL = "Classes that are only in val, so training cannot learn them"
@@ -59,7 +61,7 @@ class Problems(list[Problem]):
             more = f" (and {len(others)} more; `kdet check` lists them)" if others else ""
             raise FileError(first.file, first.message + more, first.line)
         for kind, problems in kinds.items():
-            if kind in (LEFT_OUT, NOT_USED, ONLY_IN_VAL):
+            if kind in (ASSUMED, LEFT_OUT, LOOK_ALIKE, NOT_USED, ONLY_IN_VAL):
                 lines = [f"{kind}: {len(problems)}", *map(str, problems[:MAX_NAMED])]
                 if len(problems) > MAX_NAMED:
                     lines.append("...; `kdet check` lists them all")

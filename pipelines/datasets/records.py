@@ -29,6 +29,7 @@ class Record:
     origin: tuple[int, int] | None = None  # the top and left, if this is only a tile of `size`
     whole: tuple[int, int] | None = None  # the size of the image that such a tile is cut from
     thumbnail: str = ""  # for finding near-duplicates
+    bit_depth: int = 0  # that its values need, if its file has 16 bits
 
 
 class Object(NamedTuple):

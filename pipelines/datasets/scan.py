@@ -15,12 +15,21 @@ from PIL import Image, ImageFile
 from tqdm import tqdm
 
 from kdet.pipelines.datasets.near_duplicates import thumbnail
-from kdet.pipelines.images.pillow_files import open_image, orientation, turned_size
+from kdet.pipelines.images.pillow_files import (
+    FULL_DEPTH,
+    JPEG_END,
+    deep_pixels,
+    eight_bits,
+    open_image,
+    orientation,
+    turned_size,
+    with_end_marker,
+)
 from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
 from kdet.storage.reading import FileError, read_bytes
 
-END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"\0\0\0\0IEND\xaeB`\x82"}
+END_MARKERS = {"JPEG": JPEG_END, "MPO": JPEG_END, "PNG": b"\0\0\0\0IEND\xaeB`\x82"}
 CHUNK = 256  # images that a worker takes at once
 MANY_IMAGES = 5000  # with this many, processes are worth the time that they take to start
 
@@ -32,12 +41,13 @@ class Scan(NamedTuple):
     orientation: int = 1
     digest: str = ""  # of the file's bytes
     thumbnail: str = ""
+    bit_depth: int = 0  # that its values need, if the file has 16 bits
 
 
 def scan_images(paths: Iterable[Path], dataset: Path) -> dict[Path, Scan]:
     """Results are cached for each `dataset`, and stand until a file is written to."""
     key = hashlib.sha256(os.fsencode(dataset.resolve())).hexdigest()[:32]
-    file = cache_folder("scans-2") / f"{key}.json"
+    file = cache_folder("scans-3") / f"{key}.json"
     known: dict[str, Scan] = {}
     with suppress(OSError, ValueError, TypeError, AttributeError):
         known = {stamp: Scan(*row) for stamp, row in json.loads(file.read_bytes()).items()}
@@ -72,15 +82,27 @@ def _scan_all(paths: list[str]) -> list[Scan]:
 def _scan(path: Path) -> Scan:
     try:
         encoded = read_bytes(path) if path.is_file() else b""
-        with open_image(path, encoded) as image:
+        finished = with_end_marker(encoded)
+        with open_image(path, finished) as image:
             stored = (image.height, image.width)
-            if not _is_whole(image, encoded):
+            if not _is_whole(image, finished):
                 return Scan("the image is truncated or damaged")
-            turn, small = orientation(image), thumbnail(image)
+            turn, depth = orientation(image), 0
+            shown: Image.Image = image
+            if (deep := deep_pixels(image, finished)) is not None:
+                depth = _depth_for(int(deep.max()))
+                if depth < FULL_DEPTH:
+                    shown = Image.fromarray(eight_bits(deep, depth))
+            small = thumbnail(shown)
     except FileError as error:
         return Scan(error.cause)
     digest = hashlib.sha256(encoded).hexdigest()[:24]
-    return Scan("", *turned_size(stored, turn), turn, digest, small)
+    return Scan("", *turned_size(stored, turn), turn, digest, small, depth)
+
+
+def _depth_for(brightest: int) -> int:
+    """Cameras give 8, 10, 12, 14 or 16 bits."""
+    return max(2 * math.ceil(brightest.bit_length() / 2), 8)
 
 
 def _is_whole(image: ImageFile.ImageFile, encoded: bytes) -> bool:

@@ -31,7 +31,7 @@ def served_functions(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
         return tf.function(input_signature=[images, *more], autograph=False)
 
     def from_file(file: tf.Tensor) -> tuple[Letterboxed, tf.Tensor]:
-        image, error = decode_in_graph(file)
+        image, error = decode_in_graph(file, model.bit_depth)
         # A loop's results may lie on a GPU, which cannot hold strings.
         code = tf.argmax(tf.cast(tf.equal(error, ERRORS), tf.int32))
         return letterbox(image, model.image_size, model.resize), code

@@ -21,6 +21,7 @@ from kdet.pipelines.datasets.records import Record
 from kdet.pipelines.feeding.crowded import pieces, row_limit
 from kdet.pipelines.images.decoding import decode
 from kdet.pipelines.images.letterbox import letterbox
+from kdet.pipelines.images.pillow_files import FULL_DEPTH
 from kdet.pipelines.images.tiles import cut
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class Feed:
     Args:
         proposals: [records, P, 4].
         training: Whether an image that is far fuller than the rest comes in parts.
+        bit_depth: How many bits of a 16-bit file are in use.
     """
 
     def __init__(
@@ -59,9 +61,11 @@ class Feed:
         resize: str,
         proposals: np.ndarray | None = None,
         training: bool = False,
+        bit_depth: int = FULL_DEPTH,
     ) -> None:
         set_up_devices()
         self.records, self.canvas, self.resize = records, canvas, resize
+        self.bit_depth = bit_depth
         truths = [record.truth for record in records]
         limit = row_limit(truths) if training else sys.maxsize
         shown = [(n, piece) for n, truth in enumerate(truths) for piece in pieces(truth, limit)]
@@ -156,7 +160,7 @@ class Feed:
     def _read(self, files: tf.data.Dataset) -> tf.data.Dataset:
         def pixels(row: tf.Tensor) -> tf.Tensor:
             path, size = self.paths[self.owners[row]], self.sizes[self.owners[row]]
-            image = decode(tf.io.read_file(path))
+            image = decode(tf.io.read_file(path), self.bit_depth)
             same = tf.reduce_all(tf.equal(tf.shape(image)[:2], size))
             with tf.control_dependencies([tf.Assert(same, [RESIZED, path])]):
                 return tf.identity(image)

@@ -5,6 +5,7 @@ Training, evaluation, prediction and the SavedModel all get their pixels here.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,14 @@ import tensorflow as tf
 
 from kdet.errors import InputError
 from kdet.pipelines.images.pillow_files import (
+    FULL_DEPTH,
+    JPEG_END,
+    JPEG_ENDINGS,
     MAX_PIXELS,
     MAX_SIDE,
     TOO_LARGE,
     TOO_LONG,
+    eight_bits,
     open_image,
     orientation,
     stored_pixels,
@@ -50,18 +55,22 @@ class Decoded(NamedTuple):
     error: tf.Tensor  # one of `ERRORS`
 
 
-def decode(encoded: tf.Tensor) -> tf.Tensor:
-    """Upright RGB [h, w, 3] from the bytes of an image file. It may call Pillow."""
+def decode(encoded: tf.Tensor, bit_depth: int = FULL_DEPTH) -> tf.Tensor:
+    """Upright RGB [h, w, 3] from the bytes of an image file. It may call Pillow.
+
+    `bit_depth` is how many bits of a 16-bit file are in use.
+    """
     encoded = tf.convert_to_tensor(encoded)
 
     def through_pillow() -> tf.Tensor:
-        pixels, turn = tf.numpy_function(_pillow, [encoded], [tf.uint8, tf.int32], stateful=False)
+        read = partial(_pillow, bit_depth)
+        pixels, turn = tf.numpy_function(read, [encoded], [tf.uint8, tf.int32], stateful=False)
         return _turned(tf.ensure_shape(pixels, [None, None, 3]), tf.ensure_shape(turn, []))
 
-    return _decode(encoded, lambda decoder: decoder(encoded), through_pillow)
+    return _decode(encoded, bit_depth, lambda decoder: decoder(encoded), through_pillow)
 
 
-def decode_in_graph(encoded: tf.Tensor) -> Decoded:
+def decode_in_graph(encoded: tf.Tensor, bit_depth: int = FULL_DEPTH) -> Decoded:
     """`decode` in stock operations alone, for a SavedModel. No file makes it fail."""
     nothing = np.zeros((0, 0, 3), "uint8")
 
@@ -69,7 +78,7 @@ def decode_in_graph(encoded: tf.Tensor) -> Decoded:
         return _attempted(decoder, encoded, nothing)
 
     def read() -> tf.Tensor:
-        return _decode(encoded, run, lambda: _decode_bmp_or_gif(encoded, run))
+        return _decode(encoded, bit_depth, run, lambda: _decode_bmp_or_gif(encoded, run))
 
     error = _refusal(encoded)
     is_refused = tf.not_equal(error, "")
@@ -112,17 +121,32 @@ def _refusal(encoded: tf.Tensor) -> tf.Tensor:
 
 
 def _decode(
-    encoded: tf.Tensor, run: Callable[[Decoder], tf.Tensor], otherwise: Callable[[], tf.Tensor]
+    encoded: tf.Tensor,
+    bit_depth: int,
+    run: Callable[[Decoder], tf.Tensor],
+    otherwise: Callable[[], tf.Tensor],
 ) -> tf.Tensor:
     """`run` applies a decoder to `encoded`."""
 
     def jpeg() -> tf.Tensor:
-        # The default method is less exact, and gives other pixels than Pillow and OpenCV do.
-        image = run(lambda file: tf.io.decode_jpeg(file, 3, dct_method="INTEGER_ACCURATE"))
+        image = tf.cond(
+            _has_jpeg_end(encoded), lambda: run(_decode_jpeg), lambda: run(_decode_endless_jpeg)
+        )
         return _turned(image, _orientation(tf.strings.substr(encoded, 0, _JPEG_HEAD), _EXIF))
 
+    def high_bytes() -> tf.Tensor:
+        return run(lambda file: tf.io.decode_png(file, 3))
+
+    def scaled(file: tf.Tensor) -> tf.Tensor:
+        values = tf.cast(tf.io.decode_png(file, 3, tf.uint16), tf.int32)
+        return tf.cast(tf.minimum(values // 2 ** (bit_depth - 8), 255), tf.uint8)
+
     def png() -> tf.Tensor:
-        image = run(lambda file: tf.io.decode_png(file, 3))
+        if bit_depth == FULL_DEPTH:
+            image = high_bytes()
+        else:
+            is_deep = tf.equal(_bytes(encoded, 24, 1)[0], FULL_DEPTH)
+            image = tf.cond(is_deep, lambda: run(scaled), high_bytes)
         return _turned(image, _orientation(encoded, b"eXIf"))
 
     def webp() -> tf.Tensor:
@@ -135,6 +159,24 @@ def _decode(
         return tf.case([(_has(head, 0, _PNG), png), (_is_still_webp(head), webp)], otherwise)
 
     return tf.ensure_shape(tf.cond(tf.io.is_jpeg(encoded), jpeg, other), [None, None, 3])
+
+
+def _decode_jpeg(encoded: tf.Tensor) -> tf.Tensor:
+    # The default method is less exact, and gives other pixels than Pillow and OpenCV do.
+    return tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE")
+
+
+def _has_jpeg_end(encoded: tf.Tensor) -> tf.Tensor:
+    """Whether the marker follows the start of the last scan. Phones append more data after it."""
+    last_scan = tf.raw_ops.StringSplitV2(input=[encoded], sep=b"\xff\xda").values[-1:]
+    return tf.size(tf.raw_ops.StringSplitV2(input=last_scan, sep=JPEG_END).values) > 1
+
+
+def _decode_endless_jpeg(encoded: tf.Tensor) -> tf.Tensor:
+    """It fails if more than the end marker is missing."""
+    image, other = (_decode_jpeg(encoded + ending) for ending in JPEG_ENDINGS)
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(tf.equal(image, other)), [DAMAGED])]):
+        return tf.identity(image)
 
 
 def _is_still_webp(head: tf.Tensor) -> tf.Tensor:
@@ -162,9 +204,10 @@ def _has(head: tf.Tensor, offset: int, text: bytes) -> tf.Tensor:
     return tf.reduce_all(tf.equal(head[offset : offset + len(text)], list(text)))
 
 
-def _pillow(encoded: bytes | np.ndarray) -> tuple[np.ndarray, np.int32]:
-    with open_image(Path("image"), np.asarray(encoded, object).item()) as image:
-        return stored_pixels(image), np.int32(orientation(image))
+def _pillow(bit_depth: int, encoded: bytes | np.ndarray) -> tuple[np.ndarray, np.int32]:
+    file = np.asarray(encoded, object).item()
+    with open_image(Path("image"), file) as image:
+        return stored_pixels(image, bit_depth, file), np.int32(orientation(image))
 
 
 def _bytes(text: tf.Tensor, start: tf.Tensor | int, count: int) -> tf.Tensor:
@@ -264,11 +307,11 @@ def naming_bad_images(paths: Iterable[Path]) -> Iterator[None]:
         raise
 
 
-def pixels_of(source: Path | np.ndarray) -> tf.Tensor:
+def pixels_of(source: Path | np.ndarray, bit_depth: int = FULL_DEPTH) -> tf.Tensor:
     if not isinstance(source, Path):
-        return source
+        return eight_bits(source, bit_depth) if source.dtype == np.uint16 else source
     encoded = read_bytes(source)
     with open_image(source, encoded):  # refuses what is not an image, or is too large
         pass
     with naming_bad_images([source]):
-        return decode(tf.constant(encoded))
+        return decode(tf.constant(encoded), bit_depth)

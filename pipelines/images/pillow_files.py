@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from kdet.storage.paths import visible_files
 from kdet.storage.reading import FileError, reading
@@ -25,6 +26,12 @@ SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp"),
     *(".tif", ".tiff", ".heic", ".avif", ".jp2", ".ppm", ".pgm", ".dng"),
 }
+
+FULL_DEPTH = 16  # bits
+JPEG_END = b"\xff\xd9"
+# A JPEG that lacks its end marker is whole if it gives the same pixels with either ending. One
+# that was cut short reads the filler as pixels.
+JPEG_ENDINGS = (JPEG_END, b"\x5a\xc3\xe7" * 32 + JPEG_END)
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS decides
 
@@ -77,10 +84,47 @@ def upright_size(path: Path) -> tuple[int, int]:
         return turned_size((image.height, image.width), orientation(image))
 
 
-def stored_pixels(image: Image.Image) -> np.ndarray:
-    """RGB [h, w, 3] as TensorFlow's decoders give it: no alpha, and the high byte of 16 bits."""
+def with_end_marker(encoded: bytes) -> bytes:
+    """The file as it is, unless it is a JPEG that lacks only its end marker."""
+    if not encoded.startswith(b"\xff\xd8") or encoded.rfind(JPEG_END) > encoded.rfind(b"\xff\xda"):
+        return encoded
+    with suppress(FileError):
+        pixels = []
+        for ending in JPEG_ENDINGS:
+            with open_image(Path("image"), encoded + ending) as image:
+                pixels.append(image.tobytes())
+        if pixels[0] == pixels[1]:
+            return encoded + JPEG_END
+    return encoded
+
+
+def deep_pixels(image: Image.Image, encoded: bytes = b"") -> np.ndarray | None:
+    """uint16 RGB [h, w, 3] if the image has 16 bits. A colour image needs its file's bytes."""
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.format == "GIF":  # transparent pixels become black
+        grey = np.asarray(image).astype(np.uint16)
+        return np.broadcast_to(grey[..., None], (*grey.shape, 3))
+    is_deep_png = image.format == "PNG" and encoded[24:25] == b"\x10"
+    tags = image.tag_v2 if isinstance(image, TiffImageFile) and encoded else {}
+    if not is_deep_png and tags.get(ExifTags.Base.BitsPerSample, ())[:1] != (16,):
+        return None
+    import cv2  # slow to import. Pillow keeps only the high bytes of colour
+
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
+    return pixels[..., ::-1] if pixels is not None and pixels.dtype == np.uint16 else None
+
+
+def eight_bits(pixels: np.ndarray, bit_depth: int) -> np.ndarray:
+    """The highest 8 of `bit_depth` bits. Values past that range become white."""
+    return np.minimum(pixels >> (bit_depth - 8), 255).astype(np.uint8)
+
+
+def stored_pixels(
+    image: Image.Image, bit_depth: int = FULL_DEPTH, encoded: bytes = b""
+) -> np.ndarray:
+    """uint8 RGB [h, w, 3] as TensorFlow's decoders give it, without alpha."""
+    if (deep := deep_pixels(image, encoded)) is not None:
+        return eight_bits(deep, bit_depth)
+    if image.format == "GIF":  # transparent pixels become black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))

@@ -15,6 +15,7 @@ from PIL import Image
 from kdet.errors import InputError
 from kdet.evaluation.types import box_areas
 from kdet.pipelines.images.decoding import pixels_of
+from kdet.pipelines.images.pillow_files import FULL_DEPTH
 from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
 from kdet.storage.reading import read_bytes
@@ -28,6 +29,7 @@ class Searching(Protocol):
 
     search_size: int
     max_proposals: int
+    bit_depth: int
 
 
 def padded(proposals: Sequence[np.ndarray], count: int) -> np.ndarray:
@@ -50,16 +52,20 @@ def proposals_of(model: Searching, source: Path | np.ndarray) -> np.ndarray | No
     side = model.search_size
     if not side:
         return None
-    boxes = _cached(source, side) if isinstance(source, Path) else _selective_search(source, side)
+    if isinstance(source, Path):
+        boxes = _cached(source, side, model.bit_depth)
+    else:
+        boxes = _selective_search(pixels_of(source, model.bit_depth), side)
     return boxes[: model.max_proposals]
 
 
-def _cached(source: Path, side: int) -> np.ndarray:
-    key = hashlib.sha256(b"%d " % side + read_bytes(source)).hexdigest()
+def _cached(source: Path, side: int, bit_depth: int) -> np.ndarray:
+    settings = b"%d " % side if bit_depth == FULL_DEPTH else b"%d,%d " % (side, bit_depth)
+    key = hashlib.sha256(settings + read_bytes(source)).hexdigest()
     file = cache_folder(CACHE) / key[:2] / f"{key[2:]}.npy"
     with suppress(OSError, ValueError, EOFError):
         return np.load(file)
-    boxes = _selective_search(np.asarray(pixels_of(source)), side)
+    boxes = _selective_search(np.asarray(pixels_of(source, bit_depth)), side)
     with suppress(OSError), replacing(file) as place:  # a read-only cache only makes it slower
         np.save(place, boxes)
     return boxes

@@ -40,6 +40,7 @@ class Prediction:
     size: tuple[int, int]  # height and width
     frame: int | None = None  # from 0
     name: str = "image"  # the file's stem, with folders if two inputs share one
+    bit_depth: int = 16  # the model's, for drawing
 
     @property
     def stem(self) -> str:
@@ -64,7 +65,8 @@ class Prediction:
         """The picture with labelled boxes. It is read again, unless its `pixels` are given."""
         if pixels is None and self.frame is not None and isinstance(self.image, Path):
             pixels = next(read_frames(self.image, self.frame))
-        picture = Image.fromarray(np.asarray(pixels_of(self.image if pixels is None else pixels)))
+        source = self.image if pixels is None else pixels
+        picture = Image.fromarray(np.asarray(pixels_of(source, self.bit_depth)))
         return draw_detections(picture, self.detections, self.class_names)
 
     def save_picture(self, folder: Path) -> Path:
@@ -136,9 +138,8 @@ def predictions_of(
             has_warned = True
             log.warning("A picture reached the cap of %d detections; see --max-detections", cap)
         names = [model.class_names[label] for label in found.labels]
-        yield Prediction(
-            picture.video or picture.source, *found, names, size, picture.frame, picture.stem
-        )
+        source = picture.video or picture.source
+        yield Prediction(source, *found, names, size, picture.frame, picture.stem, model.bit_depth)
     if not read:
         raise InputError("none of the files could be read")
 

@@ -169,7 +169,7 @@ def _pieces(model: Detector, picture: Picture) -> Iterable[_Piece]:
             return letterbox(cut(image, *tile) if tile else image, model.image_size, model.resize)
 
     with tf.device("CPU"):
-        pixels = pixels_of(picture.source)
+        pixels = pixels_of(picture.source, model.bit_depth)
     size = (pixels.shape[0], pixels.shape[1])
     if not model.tile:
         return [_Piece(picture, size, fitted(pixels), proposals_of(model, picture.source))]

@@ -40,7 +40,7 @@ class Thresholds(NamedTuple):
 
 _COPIED = (
     *("name", "class_names", "image_size", "max_detections"),
-    *("parents", "search_size", "max_proposals"),
+    *("parents", "search_size", "max_proposals", "bit_depth"),
 )
 
 
@@ -57,6 +57,7 @@ class ServedModel:
     parents: Sequence[int]
     search_size: int
     max_proposals: int
+    bit_depth: int
     trained_on: str
     training_images: int  # how many there were
     tile = None
@@ -66,6 +67,7 @@ class ServedModel:
             raise FileError(folder, "not a SavedModel that kdet exported")
         with reading(file, "JSON"):
             absent = {"trained_on": "", "training_images": 0, "report_threshold": None}
+            absent["bit_depth"] = 16
             description = absent | json.loads(read_text(file))
             if (version := description["format_version"]) > FORMAT_VERSION:
                 raise FileError(folder, f"has format version {version}; upgrade kdet to open it")

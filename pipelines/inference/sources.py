@@ -47,7 +47,11 @@ def expand(images: Source | Iterable[Source]) -> list[Picture]:
             pictures += _files(item)
             continue
         if isinstance(item, Image.Image):
-            item = stored_pixels(ImageOps.exif_transpose(item))
+            item = ImageOps.exif_transpose(item)
+            if (deep := pillow_files.deep_pixels(item)) is not None:  # the model has its scale
+                pictures.append(Picture(deep))
+                continue
+            item = stored_pixels(item)
         array = np.asarray(item)
         if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
             raise InputError(

@@ -16,7 +16,8 @@ from kdet.evaluation.names import pair_names
 from kdet.evaluation.types import Detections, Truth
 from kdet.pipelines.datasets.dataset import Dataset, image_key
 from kdet.pipelines.datasets.formats.coco_results import write_results
-from kdet.pipelines.datasets.loading import load_dataset
+from kdet.pipelines.datasets.loading import Data, load_dataset
+from kdet.pipelines.datasets.outliers import bit_depth_of
 from kdet.pipelines.datasets.records import UNSPLIT, Record
 from kdet.pipelines.feeding.proposals import searched
 from kdet.pipelines.images.tiles import Size, tiles_of
@@ -35,7 +36,7 @@ LOW_SCORE = 0.05  # the highest default `score_threshold`
 
 def evaluate(
     model: Model | StrPath,
-    data: Dataset | StrPath,
+    data: Data,
     split: str | None = None,
     metric: str = "coco",
     save_detections: StrPath | None = None,
@@ -73,7 +74,7 @@ def _origin(model: Model | StrPath) -> tuple[str, Path | None]:
 
 def measure(
     model: Model | StrPath,
-    data: Dataset | StrPath,
+    data: Data,
     split: str | None = None,
     metric: str = "coco",
     save_detections: StrPath | None = None,
@@ -88,9 +89,12 @@ def measure(
     if split is None:
         dataset, split = _default_split(dataset, detector)
     records = dataset.evaluation_split(split, detector.trained_on)
-    records = dataset.relabelled(records, detector.class_names)
+    records = dataset.relabelled(records, detector.class_names, partly=True)
     left_out = announce(dataset, split, records)
     _check_cap(detector, records)
+    if (depth := bit_depth_of(records)) and depth != detector.bit_depth:
+        message = "These 16-bit images use %d bits, and the model scales them from %d"
+        log.warning(message, depth, detector.bit_depth)
     searched(detector, records, split)  # reports any proposals' recall, and fills the cache
     paths = [record.path for record in records]
     found = detect(detector, paths, detector.score_threshold, batch_size)

@@ -7,8 +7,12 @@ from typing import Any
 
 from kdet.evaluation.metrics import find_metric
 from kdet.pipelines.datasets.dataset import Dataset
-from kdet.pipelines.datasets.formats.coco_results import read_results, results_by_record
-from kdet.pipelines.datasets.loading import load_dataset
+from kdet.pipelines.datasets.formats.coco_results import (
+    read_results,
+    results_by_record,
+    with_known_ids,
+)
+from kdet.pipelines.datasets.loading import Data, load_dataset
 from kdet.pipelines.datasets.records import UNSPLIT, Entry, Record, id_text
 from kdet.pipelines.scoring.report import Evaluation, check_report_folder, write_report
 from kdet.storage.reading import StrPath, reading
@@ -18,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def evaluate_results(
     results: StrPath,
-    data: Dataset | StrPath,
+    data: Data,
     split: str | None = None,
     metric: str = "coco",
     report: StrPath | None = None,
@@ -32,7 +36,7 @@ def evaluate_results(
     check_report_folder(report)
     dataset = load_dataset(data, need_images=False)
     with reading(Path(results), "COCO results"):
-        items = read_results(Path(results))
+        items = with_known_ids(read_results(Path(results)), _every_id(dataset))
         named = {id_text(item["image_id"]) for item in items}
     others: set[str] = set()
     if split is None:
@@ -44,7 +48,7 @@ def evaluate_results(
     unreadable = _ids(dataset.unreadable(split))
     others -= _ids(records) | unreadable
     with reading(Path(results), "COCO results"):
-        where = f"the {split} split of {dataset.path}"
+        where = f"the {split} split of {dataset.name}"
         detections = results_by_record(items, Path(results), records, unreadable | others, where)
     if others:
         log.info("Passing over the results for %d images that are not in %s", len(others), split)
@@ -83,5 +87,5 @@ def announce(dataset: Dataset, split: str, records: Sequence[Record]) -> dict[st
     """Log what is evaluated. Returns "left_out" for the figures, if any image is."""
     paths = [str(entry.image) for entry in dataset.unreadable(split)]
     without = f", leaving out {len(paths)} that cannot be read" if paths else ""
-    log.info("Evaluating %d images of %s%s", len(records), dataset.path, without)
+    log.info("Evaluating %d images of %s%s", len(records), dataset.name, without)
     return {"left_out": paths} if paths else {}

@@ -17,8 +17,7 @@ from kdet.detectors.base import Detector
 from kdet.detectors.regions.rcnn import RCNN
 from kdet.errors import InputError
 from kdet.evaluation.types import Truth, box_areas, overlaps, rows_by_label
-from kdet.pipelines.datasets.dataset import Dataset
-from kdet.pipelines.datasets.loading import load_dataset
+from kdet.pipelines.datasets.loading import Data, load_dataset
 from kdet.pipelines.datasets.records import Record
 from kdet.pipelines.feeding.batches import note_training
 from kdet.pipelines.feeding.feed import Feed
@@ -75,9 +74,7 @@ class Rows:
         return np.sort(np.random.default_rng(0).permutation(rows)[: self.limit])
 
 
-def fit_linear_heads(
-    model: Detector, data: Dataset | StrPath, scratch: StrPath | None = None
-) -> None:
+def fit_linear_heads(model: Detector, data: Data, scratch: StrPath | None = None) -> None:
     """Fit an R-CNN's SVMs and box regressors to the train split, after `model.fit`.
 
     Args:
@@ -109,7 +106,8 @@ def fit_linear_heads(
 
 def _features(model: RCNN, records: Sequence[Record]) -> Iterator[Features]:
     proposals = searched(model, records, "train")
-    data = Feed(records, model.image_size, model.resize, proposals).in_order(1)
+    feed = Feed(records, model.image_size, model.resize, proposals, bit_depth=model.bit_depth)
+    data = feed.in_order(1)
     for x, y in tqdm(data.as_numpy_iterator(), "Features", len(records), leave=False, disable=None):
         regions = np.concatenate([y["boxes"], x["proposals"]], axis=1)
         found = compiling.run(model.features, {**x, "proposals": regions})

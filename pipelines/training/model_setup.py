@@ -16,7 +16,7 @@ from kdet.pipelines.datasets.anchor_check import check_anchors
 from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.datasets.formats.image_labels import labelled_images
 from kdet.pipelines.datasets.outliers import without_overfull
-from kdet.pipelines.feeding.batches import fitted_canvas
+from kdet.pipelines.feeding.batches import choose_bit_depth, fitted_canvas
 from kdet.pipelines.feeding.tile_records import tile_records
 from kdet.pipelines.training.crops import crop_for, side_for_crops
 from kdet.pipelines.training.settings import TrainConfig
@@ -61,6 +61,10 @@ def detector_for(
     )
     if config.alternating and model.tile:
         raise InputError("`alternating` does not work with tiles")
+    if config.bit_depth:
+        model.bit_depth = config.bit_depth
+    else:
+        choose_bit_depth(model, dataset)
     _set_cap(model, config.max_detections, dataset)
     if anchors:
         check_anchors(model, dataset, fit=config.fit_anchors and not keeps_boxes(start, model))

@@ -47,7 +47,8 @@ def draw_samples(model: Detector, dataset: Dataset, folder: Path, count: int = 1
     records = dataset.relabelled(dataset.split("train"), model.class_names)
     chosen = random.Random(0).sample(records, min(len(records), max(count, BATCH_SIZE)))
     chosen = tile_records(chosen, model.tile) if model.tile else chosen
-    data = Feed(chosen, model.image_size, model.resize, training=True).shuffled(BATCH_SIZE, seed=0)
+    feed = Feed(chosen, model.image_size, model.resize, training=True, bit_depth=model.bit_depth)
+    data = feed.shuffled(BATCH_SIZE, seed=0)
     paths: list[Path] = []
     for x, y in data.repeat().as_numpy_iterator():
         batch = model.augmented(Batch.from_xy(x, y))

@@ -84,7 +84,7 @@ def with_present_val(dataset: Dataset) -> Dataset:
 
 def _changed(folder: RunFolder, dataset: Dataset) -> InputError:
     return InputError(
-        f"{folder.location}: cannot resume, because the images or labels of {dataset.path} are "
+        f"{folder.location}: cannot resume, because the images or labels of {dataset.name} are "
         "not those that the run began with. Put them back, or start a new run with this one's "
         "last.keras as --weights"
     )

@@ -14,6 +14,7 @@ from kdet.errors import InputError
 from kdet.factory import load_model
 from kdet.pipelines.datasets.dataset import Dataset, image_key
 from kdet.pipelines.datasets.demo import write_demo_dataset
+from kdet.pipelines.datasets.joining.request import path_texts
 from kdet.pipelines.datasets.loading import load_dataset
 from kdet.pipelines.feeding.batches import feed_for
 from kdet.pipelines.feeding.feed import Feed
@@ -133,9 +134,8 @@ def _check_finished(
 ) -> None:
     """A finished run's figures hold only for its own data. That data may be gone by now."""
     is_given = (config.data, config.val_data) != (saved.data, saved.val_data)
-    if not (
-        is_given or is_remote(config.data) or Path(config.data or folder.path / "data").exists()
-    ):
+    paths = path_texts(config.data or folder.path / "data")
+    if not is_given and not all(is_remote(path) or Path(path).exists() for path in paths):
         return
     if saved.data_digest is not None:
         is_same = content_digest(_dataset(folder, config, loaded)) == saved.data_digest
@@ -154,6 +154,7 @@ def _check_finished(
 
 
 def _dataset(folder: RunFolder, config: TrainConfig, loaded: Dataset | None) -> Dataset:
-    dataset = load_dataset(loaded or config.data or folder.path / "data", val_data=config.val_data)
+    options = config.model_dump(include={"val_data", "images", "classes"})
+    dataset = load_dataset(loaded or config.data or folder.path / "data", **options)
     log.info("%s", dataset)
     return dataset

@@ -16,6 +16,7 @@ from kdet.detectors.catalog import find_preset
 from kdet.detectors.sizes import MOST_DETECTIONS
 from kdet.errors import InputError
 from kdet.factory import load_model
+from kdet.pipelines.datasets.joining.classes import class_map
 from kdet.storage.atomic import replacing
 from kdet.storage.reading import StrPath, read_yaml
 from kdet.weights.timm import REPOSITORIES
@@ -31,15 +32,17 @@ VALIDATIONS = 10  # in a run
 
 CROP_PASSES = 16  # how often crops should cover each image
 IMAGES_PER_DEVICE = 8
-PATHS = ("data", "val_data", "weights", "tree", "tree_map", "image_labels")
+PATHS = ("data", "val_data", "images", "weights", "tree", "tree_map", "image_labels")
 SIZES = ("image_size", "tile")  # a side is the same as a square
 # What may change when a run is resumed. The data may move, as long as its content stays.
 ADJUSTABLE = (
-    *("data", "val_data", "image_labels", "accumulate", "checkpoint_minutes"),
+    *("data", "val_data", "images", "image_labels", "accumulate", "checkpoint_minutes"),
     *("learning_rate", "clip_norm", "patience", "validate_every", "xla", "data_digest"),
 )
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+PathText = Annotated[str, Field(min_length=1)]
+Paths = PathText | Annotated[list[PathText], Field(min_length=1)]
 
 
 class TrainConfig(pydantic.BaseModel):
@@ -49,14 +52,17 @@ class TrainConfig(pydantic.BaseModel):
 
     format_version: Annotated[int, Field(le=FORMAT_VERSION)] = FORMAT_VERSION
     model: str
-    data: Annotated[str, Field(min_length=1)] | None = None
-    val_data: Annotated[str, Field(min_length=1)] | None = None
+    data: Paths | None = None
+    val_data: Paths | None = None
+    images: Paths | None = None
+    classes: dict[str, str] | None = None
     preset: str = "paper"
     backbone: str | None = None
     weights: str = "imagenet"
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     tile: NonNegativeInt | tuple[PositiveInt, PositiveInt] | None = None
     max_detections: Annotated[int, Field(gt=0, le=MOST_DETECTIONS)] | None = None
+    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
     box_loss: str | None = None
     box_weight: NonNegativeFloat | None = None
     fit_anchors: bool = True
@@ -126,8 +132,8 @@ class TrainConfig(pydantic.BaseModel):
             raise InputError("`tree` and `image_labels` are only for yolo9000")
         if config.recipe() not in preset.recipes:
             raise InputError("`alternating` is only for faster-rcnn and faster-rcnn-fpn")
-        if config.val_data and not config.data:
-            raise InputError("--val-data needs --data")
+        if (config.val_data or config.images) and not config.data:
+            raise InputError(f"{'--val-data' if config.val_data else '--images'} needs --data")
         if config.tree_map and not config.tree:
             raise InputError("`tree_map` needs `tree`")
         if bool(config.drop_steps) != (config.schedule == "steps"):
@@ -221,8 +227,10 @@ class TrainConfig(pydantic.BaseModel):
         # Paths become absolute, to work from anywhere.
         for key in PATHS:
             given = settings[key]
-            if given not in (None, "imagenet", "coco", "none") and os.path.exists(given):
-                settings[key] = os.path.abspath(given)
+            if isinstance(given, list):
+                settings[key] = [_absolute(path) for path in given]
+            elif given and not (key == "weights" and given in ("imagenet", "coco", "none")):
+                settings[key] = _absolute(given)
         text = yaml.safe_dump(
             settings, sort_keys=False, default_flow_style=None, allow_unicode=True
         )
@@ -242,6 +250,7 @@ def given_settings(file: StrPath | None, arguments: dict[str, Any]) -> dict[str,
                 )
         if "data" in given:
             settings.pop("val_data", None)
+            settings.pop("images", None)
         changed = {key for key in given if given[key] != settings.get(key)}
         if changed & {"image_size", "tile", "multi_scale", "data"}:
             settings.pop("crop", None)  # it was chosen for the old ones
@@ -252,11 +261,21 @@ def given_settings(file: StrPath | None, arguments: dict[str, Any]) -> dict[str,
     settings |= given
     if (settings | arguments).get("weights", "") is None:
         settings["weights"] = "none"
-    return {
-        key: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for key, value in settings.items()
-        if value is not None
-    }
+    return {key: _plain(key, value) for key, value in settings.items() if value is not None}
+
+
+def _plain(key: str, value: Any) -> Any:
+    """A setting in the one form that a run's config.yaml has for it."""
+    if key == "classes":
+        return class_map(value)
+    if key in PATHS and isinstance(value, list | tuple):
+        paths = [_plain(key, path) for path in value]
+        return paths[0] if len(paths) == 1 else paths
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(path) if os.path.exists(path) else path
 
 
 def model_name(settings: dict[str, Any]) -> str | None:

@@ -73,7 +73,8 @@ def _copy(model: Detector, frozen: Sequence[str], weights: Detector | None = Non
 def _rpn_proposals(model: Detector, batch_size: int, records: Sequence[Record]) -> list[np.ndarray]:
     def found() -> Iterator[np.ndarray]:
         sizes = (record.size for record in records)
-        for x, y in Feed(records, model.image_size, model.resize).in_order(batch_size):
+        feed = Feed(records, model.image_size, model.resize, bit_depth=model.bit_depth)
+        for x, y in feed.in_order(batch_size):
             proposals = compiling.run(model.proposals, x.numpy())
             for boxes, extent in zip(proposals, y["extent"].numpy(), strict=True):
                 scale = np.tile((next(sizes) / extent)[::-1], 2).astype("float32")

@@ -16,6 +16,7 @@ from kdet.detectors.base import Detector
 from kdet.evaluation.threshold import steady_threshold
 from kdet.factory import load_model
 from kdet.pipelines.datasets.dataset import Dataset
+from kdet.pipelines.datasets.loading import Data, request_for
 from kdet.pipelines.feeding.feed import Feed, naming_resized_images
 from kdet.pipelines.images.decoding import naming_bad_images
 from kdet.pipelines.inference.predict import stream_predictions
@@ -45,7 +46,7 @@ class Run:
 
 def train(
     model: str | None = None,
-    data: Dataset | StrPath | None = None,
+    data: Data | None = None,
     out: StrPath | None = None,
     config: StrPath | None = None,
     resume: bool = False,
@@ -60,7 +61,7 @@ def train(
     set_up_devices()
     cluster = Cluster(strategy)
     loaded = data if isinstance(data, Dataset) else None
-    paths = {"data": loaded.path, "val_data": loaded.val_path} if loaded else {"data": data}
+    paths = {} if data is None else request_for(data).settings()
     arguments = {"model": model, **paths, **settings}
     if not resume:  # now, so that a mistake leaves no folder
         arguments["model"] = model = TrainConfig.load(config, arguments).model

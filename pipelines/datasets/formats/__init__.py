@@ -1,4 +1,1 @@
-"""A module for each annotation format, with `find(path)` and `read(path, problems)`.
-
-`datasets/loading.py` has the table of readers, and `writers.py` that of writers.
-"""
+"""Annotation formats. `table.py` has the table of readers, and `writers.py` that of writers."""

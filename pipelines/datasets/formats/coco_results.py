@@ -1,6 +1,7 @@
 """COCO results: a JSON list of detections, by the ids of a dataset."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def write_results(
     path: Path, records: Sequence[Record], detections: Sequence[Detections], labels: Sequence[int]
 ) -> None:
     """`labels` holds the dataset's label for each of the model's. Other classes have no id."""
-    ids = {label: key for key, label in reversed([*records[0].category_ids.items()])}
+    ids = {label: key for key, label in reversed([*records[0].category_ids.items()]) if label >= 0}
     items = [
         {**row, "category_id": ids[labels[row["category_id"]]]}
         for record, found in zip(records, detections, strict=True)
@@ -42,6 +43,18 @@ def read_results(path: Path) -> list[dict[str, Any]]:
     items = read_json(path)
     if not isinstance(items, list):
         raise ValueError("expected a list of detections")
+    return items
+
+
+def with_known_ids(items: list[dict[str, Any]], known: set[str]) -> list[dict[str, Any]]:
+    """An id that is not `known` goes by its value, so that 10 means 000000000010."""
+    by_value = defaultdict(list)
+    for key in filter(str.isdecimal, known):
+        by_value[key.lstrip("0")].append(key)
+    for item in items:
+        key = id_text(item["image_id"])
+        if key not in known and key.isdecimal() and len(same := by_value[key.lstrip("0")]) == 1:
+            item["image_id"] = same[0]
     return items
 
 
@@ -66,6 +79,8 @@ def results_by_record(
             raise InputError(f"{path}: image_id {image} is not in {where}")
         if category not in labels:
             raise InputError(f"{path}: category_id {category} is not in {where}")
+        if labels[category] < 0:  # a class that the user left out
+            continue
         x, y, width, height = map(float, item["bbox"])
         rows[image].append([x, y, x + width, y + height, float(item["score"]), labels[category]])
     tables = [np.array(found).reshape(-1, 6) for found in rows.values()]

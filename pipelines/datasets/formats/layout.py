@@ -1,4 +1,4 @@
-"""What the names of files and folders say, and where an image is that a file names wrongly."""
+"""What the names of files and folders say."""
 
 import os
 import re
@@ -6,10 +6,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from kdet.pipelines.datasets.problems import NOT_USED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT
-from kdet.pipelines.images.pillow_files import SUFFIXES
 from kdet.storage.paths import is_visible, visible_files
 from kdet.storage.reading import FileError
 
@@ -18,16 +18,70 @@ SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")
-LABEL_FOLDERS = ("annotations", "annotation", "annots", "anns", "labels", "label", "xmls", "xml")
+IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "image_2", "data")
+LABEL_FOLDERS = (
+    *("annotations", "annotation", "annots", "anns"),
+    *("labels", "label", "label_2", "xmls", "xml"),
+)
+# What may follow a split's word in a name without making it the name of a thing.
+_FILLERS = {
+    *(*IMAGE_FOLDERS, *LABEL_FOLDERS, "set", "dataset", "split", "photos", "pictures", "boxes"),
+    *("bbox", "dev", "coco", "json", "csv", "tsv", "txt", "record", "tfrecord", "parquet", "of"),
+}
+_UPLOAD_ID = re.compile(r"^[0-9a-f]{8}(-|__)")
 
-SAMPLE = 30  # names that decide which folder holds a file's images
+SAMPLE = 20  # files of a folder that are opened to tell their format
 
 
 def split_of(place: str | Path) -> str:
     """The last word in `place` that names a split."""
-    words = re.findall("[a-z]+", str(place).lower())
-    return next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), UNSPLIT)
+    words = reversed(_words(str(place)))
+    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), UNSPLIT)
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(re.findall("[a-z]+", name.lower()))
+
+
+def sibling_splits(names: Iterable[str], class_names: Iterable[str] = ()) -> dict[str, str]:
+    """The split of each of some folders or files that lie side by side.
+
+    test_tube beside beaker is a thing and not a split, and so is the class train beside bus.
+    """
+    classes = set(map(_words, class_names))
+    splits, doubtful = {}, []
+    for name in names:
+        words = _words(name)
+        splits[name] = split_of(name)
+        if splits[name] == UNSPLIT:
+            continue
+        if words in classes and len(words) > 1:
+            splits[name] = UNSPLIT
+        elif words in classes or [w for w in words if w not in _FILLERS][-1] not in SPLIT_WORDS:
+            doubtful.append(name)
+    present = set(splits.values())
+    if UNSPLIT in present and len(present) == 2:
+        splits |= dict.fromkeys(doubtful, UNSPLIT)
+    return splits
+
+
+def path_splits(paths: Iterable[Path], class_names: Sequence[str] = ()) -> dict[Path, str]:
+    """The split of each of a dataset's relative paths: that of its last part that has one."""
+    paths = set(paths)
+    children = defaultdict(set)
+    for path in paths:
+        for depth, name in enumerate(path.parts):
+            children[path.parts[:depth]].add(name)
+    splits = {}
+    for parent, names in children.items():
+        has_split = any(split_of(name) != UNSPLIT for name in names)
+        splits[parent] = sibling_splits(names, class_names if has_split else ())
+
+    def last(parts: tuple[str, ...]) -> str:
+        own = (splits[parts[:depth]][parts[depth]] for depth in reversed(range(len(parts))))
+        return next((split for split in own if split != UNSPLIT), UNSPLIT)
+
+    return {path: last(path.parts) for path in paths}
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -36,10 +90,17 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(Path(e.path) for e in os.scandir(folder) if e.is_dir() and is_visible(e.name))
 
 
+def subfolder(root: Path, name: str) -> Path | None:
+    """The folder that is `name` in lower case."""
+    return next((folder for folder in subfolders(root) if folder.name.lower() == name), None)
+
+
 def annotation_folders(folder: Path, *other_names: str) -> list[Path]:
     """The subfolders that are named for annotations or for a split."""
     named = (*LABEL_FOLDERS, "data", *other_names)
-    return [f for f in subfolders(folder) if f.name.lower() in named or split_of(f.name) != UNSPLIT]
+    inner = subfolders(folder)
+    splits = sibling_splits(f.name for f in inner)
+    return [f for f in inner if f.name.lower() in named or splits[f.name] != UNSPLIT]
 
 
 def above(folder: Path) -> Path:
@@ -56,23 +117,35 @@ def head(path: Path, size: int = 1 << 16) -> bytes:
 
 
 def annotation_files(path: Path, suffixes: set[str], fits: Callable[[Path], bool]) -> list[Path]:
-    """`path` itself, or the files that `fit` in it and in its split and annotation folders."""
+    """The files that `fit`: `path` itself, or those in it and its split and annotation folders."""
     if path.is_file():
-        return [path] if path.suffix.lower() in suffixes else []
+        return [path] if path.suffix.lower() in suffixes and fits(path) else []
     folders = [path]
     for inner in annotation_folders(path):
         folders += [inner, *annotation_folders(inner)]
     return [file for f in folders for file in visible_files(f, suffixes, depth=0) if fits(file)]
 
 
+def first_label_file(path: Path, suffix: str, fits: Callable[[Path], bool]) -> list[Path]:
+    """For a format with a file for each image: one that `fits`, up to three folders down."""
+    tried: Counter[Path] = Counter()
+    for file in visible_files(path, {suffix}, depth=3):
+        if tried[file.parent] < SAMPLE and os.path.isfile(file) and os.path.getsize(file):
+            if fits(file):
+                return [file]
+            tried[file.parent] += 1
+    return []
+
+
 def group_by_split(files: Sequence[Path], root: Path, problems: Problems) -> dict[str, list[Path]]:
     """Each split's files, train first. If there is a train file, one for no split is not used."""
     groups, names = defaultdict(list), Counter(file.name for file in files)
-    for file in files:
-        inner = Path(file.name) if file == root else file.relative_to(root)
+    inside = {file: Path(file.name) if file == root else file.relative_to(root) for file in files}
+    splits = path_splits(inside.values())
+    for file, inner in inside.items():
         # Roboflow names each split's file for the classes, as in valid/test-tubes.tfrecord.
         by_folder = names[file.name] > 1 and split_of(inner.parent) != UNSPLIT
-        groups[split_of(inner.parent if by_folder else inner)].append(file)
+        groups[split_of(inner.parent) if by_folder else splits[inner]].append(file)
     spare = groups.pop(UNSPLIT, []) if "train" in groups else []
     if "val" in groups and len(groups.get("train", [])) > 1:
         spare += [file for file in groups["train"] if "trainval" in file.name.lower()]
@@ -89,7 +162,7 @@ def file_per_split(files: Sequence[Path], root: Path, problems: Problems) -> dic
             raise FileError(
                 root,
                 f"cannot tell which splits {first} and {others[0]} are; "
-                "put train, val or test in their names, or pass one file",
+                "put train, val or test in their names, or pass one file, or each with --data",
             )
     return {name: first for name, (first, *_) in groups.items()}
 
@@ -101,91 +174,10 @@ def path_parts(name: str) -> list[str]:
 
 
 def loose(name: str) -> str:
-    """What stays of a name when a file moves between systems."""
-    return unicodedata.normalize("NFC", name).casefold()
+    """What stays of a name when a file moves between systems, or through a URL."""
+    return unicodedata.normalize("NFC", unquote(name)).casefold()
 
 
-class ImageFinder:
-    """Finds images by names from another computer, in another case or with another suffix."""
-
-    def __init__(self) -> None:
-        self.names: dict[str, set[str]] = {}
-        self.similar: dict[str, dict[str, list[str]]] = {}
-
-    def find(self, name: str, folders: Sequence[Path]) -> Path | None:
-        """The longest end of the path `name` that exists in one of `folders`."""
-        if name in self.names.get(str(folders[0]), ()):
-            return folders[0] / name
-        *parents, last = path_parts(name)
-        for start in range(len(parents) + 1):
-            tail = parents[start:]
-            inner = "/" if tail == [""] else "/".join(tail)
-            for folder in folders:
-                place = os.path.join(folder, inner) if inner else str(folder)
-                if found := self._in_folder(place, last):
-                    return folder / inner / found if inner else folder / found
-        return None
-
-    def find_all(self, names: Iterable[str], folders: Sequence[Path]) -> dict[str, Path]:
-        """A path for each name, which need not exist. A guess never gives two names one image."""
-        found = {name: self.find(name, folders) for name in names}
-        claims = Counter(found.values())
-
-        def settled(name: str, path: Path | None) -> Path:
-            if path is not None and claims[path] == 1:
-                return path
-            stated = [folder / "/".join(path_parts(name)) for folder in folders]
-            return next(filter(os.path.exists, stated), stated[0])
-
-        return {name: settled(name, path) for name, path in found.items()}
-
-    def _in_folder(self, folder: str, name: str) -> str | None:
-        if folder not in self.names:
-            readable = os.path.isdir(folder) and os.access(folder, os.R_OK)
-            self.names[folder] = set(os.listdir(folder)) if readable else set()
-        if name in self.names[folder]:
-            return name
-        if folder not in self.similar:
-            self.similar[folder] = defaultdict(list)
-            for other in self.names[folder]:
-                stem, suffix = os.path.splitext(loose(other))
-                if suffix in SUFFIXES:
-                    self.similar[folder][stem].append(other)
-                    self.similar[folder][stem + suffix].append(other)
-        stem, suffix = os.path.splitext(loose(name))
-        keys = (stem + suffix, stem) if suffix in SUFFIXES else (stem + suffix,)
-        options = next(filter(None, map(self.similar[folder].get, keys)), [])
-        return options[0] if len(options) == 1 else None
-
-
-def locate_images(file: Path, split: str, names: Sequence[str]) -> dict[str, Path]:
-    """Where the images are that a JSON or CSV `file` names: in the one folder that fits best."""
-    home, up = file.parent, above(file.parent)
-    own_name = file.stem.removeprefix("instances_")  # val2017
-
-    def usual(folder: Path) -> bool:
-        name, common = folder.name, (*IMAGE_FOLDERS, "default")  # CVAT's images/default
-        return name.lower() in common or name == own_name or split_of(name) != UNSPLIT
-
-    # One level up, a folder of any name may be another dataset's.
-    is_inner = home.resolve().name.lower() in LABEL_FOLDERS
-    plain = (*IMAGE_FOLDERS, *SPLIT_WORDS, own_name.lower())
-    near = subfolders(home) + [f for f in subfolders(up) if is_inner or f.name.lower() in plain]
-    deeper = [f for folder in near if usual(folder) for f in subfolders(folder) if usual(f)]
-    finder, sample = ImageFinder(), names[:: len(names) // SAMPLE + 1]
-
-    def folder_split(folder: Path) -> str:
-        return split_of(os.path.relpath(folder, up)) if folder not in (home, up) else UNSPLIT
-
-    def fit(folder: Path) -> tuple[int, ...]:
-        found = [(finder.find(name, [folder]), name) for name in sample]
-        exact = sum(name.endswith(path.name) for path, name in found if path)
-        named = folder.name == own_name or folder_split(folder) == split != UNSPLIT
-        inside = folder == home or home in folder.parents
-        hits = sum(path is not None for path, _ in found)
-        likely = named or (folder == home and split != UNSPLIT)
-        return hits > 0, likely, inside, hits, exact, usual(folder)
-
-    own = (UNSPLIT, split, split_of(os.path.relpath(home, up)))
-    folders = [f for f in (home, *near, *deeper, up) if split == UNSPLIT or folder_split(f) in own]
-    return finder.find_all(names, [max(folders, key=fit)])
+def without_upload_id(name: str) -> str:
+    """Label Studio puts eight hexadecimal digits before the name of a file that it is given."""
+    return _UPLOAD_ID.sub("", name)

@@ -15,9 +15,16 @@ import yaml
 from PIL import Image
 
 from kdet.errors import InputError
-from kdet.pipelines.datasets.formats.voc_xml import CORNERS
+from kdet.pipelines.datasets.formats.standard.voc_xml import CORNERS
+from kdet.pipelines.datasets.outliers import bit_depth_of
 from kdet.pipelines.datasets.records import UNSPLIT, Record
-from kdet.pipelines.images.pillow_files import SUFFIXES, open_image, orientation
+from kdet.pipelines.images.pillow_files import (
+    FULL_DEPTH,
+    SUFFIXES,
+    open_image,
+    orientation,
+    with_end_marker,
+)
 from kdet.storage.reading import MB
 
 FORMAT_VERSION = 1
@@ -77,6 +84,7 @@ def write_coco(root: Path, names: list[str], splits: Splits) -> None:
 
 def write_yolo(root: Path, names: list[str], splits: Splits) -> None:
     settings: dict[str, Any] = {"kdet_format_version": FORMAT_VERSION}
+    settings |= {"train": None, "val": None}  # Ultralytics needs both keys
     for split, records in splits.items():
         settings["train" if split == UNSPLIT else split] = f"images/{split}"
         for stem, record in records.items():
@@ -98,6 +106,7 @@ def write_tfrecords(root: Path, names: list[str], splits: Splits) -> None:
         for n, name in enumerate(names, start=1)
     )
     _write(root / "label_map.pbtxt", f"# kdet_format_version: {FORMAT_VERSION}\n{''.join(items)}")
+    depth = bit_depth_of(r for records in splits.values() for r in records.values()) or FULL_DEPTH
     for split, records in splits.items():
         pairs = list(records.items())
         size = sum(record.path.stat().st_size for _, record in pairs)
@@ -107,7 +116,7 @@ def write_tfrecords(root: Path, names: list[str], splits: Splits) -> None:
             start, end = shard * len(pairs) // count, (shard + 1) * len(pairs) // count
             with tf.io.TFRecordWriter(os.fsencode(file)) as writer:
                 for stem, record in pairs[start:end]:
-                    features = {"feature": _features(stem, record, names)}
+                    features = {"feature": _features(stem, record, names, depth)}
                     writer.write(tf.train.Example(features=features).SerializeToString())
 
 
@@ -119,15 +128,15 @@ WRITERS: dict[str, Callable[[Path, list[str], Splits], None]] = {
 }
 
 
-def _features(stem: str, record: Record, names: list[str]) -> dict[str, Any]:
+def _features(stem: str, record: Record, names: list[str], bit_depth: int) -> dict[str, Any]:
     from kdet.pipelines.images.decoding import decode
 
-    encoded, truth = record.path.read_bytes(), record.truth
+    encoded, truth = with_end_marker(record.path.read_bytes()), record.truth
     with open_image(record.path, encoded) as image:
         kind = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png"}.get(image.format or "")
         if kind is None or orientation(image) > 1:  # the API reads only these, and ignores EXIF
             kind, file = "png", io.BytesIO()
-            Image.fromarray(np.asarray(decode(encoded))).save(file, kind)
+            Image.fromarray(np.asarray(decode(encoded, bit_depth))).save(file, kind)
             encoded = file.getvalue()
     filename = f"{stem}.{'png' if kind == 'png' else 'jpg'}"
     texts = {"filename": [filename], "source_id": [str(record.image_id)], "format": [kind]}

@@ -40,7 +40,9 @@ def render(evaluation: Evaluation, title: str, run: Path | None) -> str:
         vars(evaluation),
         title=title,
         version=__version__,
-        data=dataset.path.resolve().name,
+        data=" + ".join(
+            Path(path).resolve().name for path in dataset.request.data or [dataset.path]
+        ),
         Outcome=Outcome,
         errors=ERRORS,
         unlabelled=int((~labelled).sum()),

@@ -10,8 +10,14 @@ from PIL import ExifTags, Image, ImageOps
 from kdet.evaluation.mistakes import ERRORS, NEAR_IOU, Findings, Outcome
 from kdet.evaluation.types import overlaps
 from kdet.pipelines.datasets.records import Record
-from kdet.pipelines.images.pillow_files import open_image, orientation, stored_pixels
-from kdet.storage.reading import FileError
+from kdet.pipelines.images.pillow_files import (
+    FULL_DEPTH,
+    open_image,
+    orientation,
+    stored_pixels,
+    with_end_marker,
+)
+from kdet.storage.reading import FileError, read_bytes
 
 WHOLE_PIXELS, CLOSE_UP_PIXELS = 1024, 256  # the longer side, at most
 CLOSE_UPS = 6
@@ -93,8 +99,9 @@ def _view(picture: Image.Image | None, window: np.ndarray, most: int, boxes: lis
 
 def _picture(record: Record) -> Image.Image | None:
     try:
-        with open_image(record.path) as image:
-            picture = Image.fromarray(stored_pixels(image))
+        encoded = with_end_marker(read_bytes(record.path))
+        with open_image(record.path, encoded) as image:
+            picture = Image.fromarray(stored_pixels(image, record.bit_depth or FULL_DEPTH, encoded))
             picture.getexif()[ExifTags.Base.Orientation] = orientation(image)
     except FileError:  # results on COCO annotations need no images
         return None

@@ -35,7 +35,7 @@ from tests.helpers.datasets import (
         ("CSV", "val_labels.csv", "val.0.jpg,1,1,9,9,", r"line 1: the box has no class"),
         ("CSV", "val_labels.csv", 'val.0.jpg,1,1,9,"1,200",cat', r"line 1: .*thousands"),
         ("CSV", "val_labels.csv", "val.0.jpg,1,1,9,9,a\nval.0.jpg,1,1,9,9,5,a", r"line 2: has 7"),
-        ("CSV", "val_labels.csv", "filename,class,xmin,ymin,w,h", r"no column for xmax, ymax"),
+        ("CSV", "val_labels.csv", "filename,class,xmin,ymin,w", r"name them xmin,ymin,xmax,ymax"),
         ("CSV", "classes.csv", "cat,0\ndog,1", r"labels\.csv, line 4: the class 'élan' is not"),
         ("TFRecord", "val.record", "text", r"val\.record, line 1: truncated, damaged"),
         (

@@ -13,6 +13,7 @@ from kdet.ops.matching import match
 from kdet.ops.types import FILL, Batch, Unmatched
 from kdet.pipelines.feeding.batches import feed_for, fitted_canvas
 from kdet.pipelines.feeding.crowded import pieces
+from kdet.pipelines.images.decoding import pixels_of
 from kdet.pipelines.images.letterbox import letterbox
 from kdet.pipelines.inference.sources import expand
 from tests.helpers.datasets import CLASS_NAMES, scenes, write_yolo
@@ -29,6 +30,7 @@ def model():
         training_sizes=lambda: [(64, 96)],
         trained_on="",
         search_size=0,
+        bit_depth=16,
         tile=None,
     )
 
@@ -141,4 +143,4 @@ def test_no_object_is_background_in_a_part_of_its_image(seed):
 
 def test_a_16_bit_pillow_image_is_not_clipped():
     ((pixels, *_),) = expand(Image.fromarray(RAMP[..., 0].astype("uint16") * 257))
-    assert_array_equal(pixels, RAMP[..., [0, 0, 0]])
+    assert_array_equal(pixels_of(pixels), RAMP[..., [0, 0, 0]])

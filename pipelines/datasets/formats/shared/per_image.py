@@ -1,85 +1,53 @@
-"""PASCAL VOC: an XML file for each image, beside it or in a folder of its own."""
+"""For formats with a label file for each image: pairing the two, and finding their splits."""
 
 import os
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kdet.pipelines.datasets.formats.layout import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
-    SPLIT_WORDS,
-    above,
-    head,
     loose,
     path_parts,
+    path_splits,
     split_of,
-    subfolders,
+    subfolder,
 )
-from kdet.pipelines.datasets.formats.voc_xml import Document, parse
-from kdet.pipelines.datasets.problems import NO_TEST, NOT_USED, UNLABELLED, Problems
-from kdet.pipelines.datasets.records import UNSPLIT, Annotations, Entry, Part, ids_from_zero
+from kdet.pipelines.datasets.problems import NOT_USED, UNLABELLED, Problems
+from kdet.pipelines.datasets.records import UNSPLIT, Annotations, Entry, Object, Part, ids_from_zero
 from kdet.pipelines.images.pillow_files import SUFFIXES, find_images
 from kdet.storage.paths import visible_files
 from kdet.storage.reading import numbered_lines
 
 
-def find(path: Path) -> list[Path]:
-    """The first XML file of each set."""
-    firsts = (next(filter(_is_voc, _xml_files(root, 2)), None) for root in _roots(path))
-    return [file for file in firsts if file]
+class Document(NamedTuple):
+    """One label file."""
+
+    filename: str = ""  # of the image, if stated
+    objects: Sequence[Object] = ()
+    size: tuple[float, float] = (0, 0)  # height and width, if stated
+    size_line: int | None = None
 
 
-def read(path: Path, problems: Problems) -> Annotations:
-    splits: dict[str, list[Entry]] = defaultdict(list)
-    roots = _roots(path)
-    for root in roots:
-        own = _read_set(root, problems)
-        is_one_split = len(own) == 1 and (UNSPLIT in own or root.name.lower() in SPLIT_WORDS)
-        if len(roots) > 1 and is_one_split:  # each split was exported to a folder of its own
-            own = {split_of(root.name): own.popitem()[1]}
-        for name, entries in own.items():
-            if name == "test" and len(roots) > 1 and not any(e.objects for e in entries):
-                problems.add(NO_TEST, root, "the test split has no annotations; passed over")
-            else:
-                splits[name] += entries
+Parser = Callable[[Path, Problems], Document]
+
+
+def annotations_of(
+    splits: dict[str, list[Entry]], kind: str, problems: Problems, order: Sequence[str] = ()
+) -> Annotations:
+    """`kind` is what the label files are. Classes are sorted, unless `order` has them all."""
     if "train" in splits:
         for entry in splits.pop(UNSPLIT, []):
             problems.add(NOT_USED, entry.source, "not used; it is in no split, as other images are")
     for entry in (entry for split in splits.values() for entry in split):
         if entry.source == entry.image:
-            problems.add(UNLABELLED, entry.image, "has no XML file; taken as background")
+            problems.add(UNLABELLED, entry.image, f"has no {kind} file; taken as background")
     names = sorted({item.name for split in splits.values() for e in split for item in e.objects})
-    if (order := path / "labels.txt").is_file():
-        listed = dict.fromkeys(name for _, name in numbered_lines(order))
-        if listed.keys() >= set(names):
-            names = list(listed)
+    if set(order) >= set(names):
+        names = list(dict.fromkeys(order))
     return Annotations(names, {name: Part(e, ids_from_zero(names)) for name, e in splits.items()})
-
-
-def _roots(path: Path) -> list[Path]:
-    """The years of a VOCdevkit, or else the one set."""
-    if not path.is_dir():
-        return []
-    if path.resolve().name.lower() in LABEL_FOLDERS and not find_images(path):
-        return [above(path)]
-    patterns = ("VOC*/Annotations", "VOCdevkit/*/Annotations", "*/ImageSets")
-    years = sorted({folder.parent for pattern in patterns for folder in path.glob(pattern)})
-    return [path] if _subfolder(path, "annotations") or not years else years
-
-
-def _subfolder(root: Path, name: str) -> Path | None:
-    return next((folder for folder in subfolders(root) if folder.name.lower() == name), None)
-
-
-def _xml_files(root: Path, depth: int | None = None) -> list[Path]:
-    own = _subfolder(root, "annotations")
-    files = visible_files(own, {".xml"}, depth) if own else []
-    return files or visible_files(root, {".xml"}, depth)
-
-
-def _is_voc(file: Path) -> bool:
-    return bool(re.search(rb"<annotation[\s>/]|<!DOCTYPE annotation", head(file, 4096)))
 
 
 def _key(path: Path, root: Path) -> str:
@@ -89,19 +57,20 @@ def _key(path: Path, root: Path) -> str:
     return "/".join([*kept, os.path.splitext(name)[0]])
 
 
-def _read_set(root: Path, problems: Problems) -> dict[str, list[Entry]]:
-    images = find_images(_subfolder(root, "jpegimages") or root)
-    files = _xml_files(root)
-    label_folders = {file.parent for file in files if _is_voc(file)}
+def read_set(
+    root: Path, files: Sequence[Path], parse: Parser, problems: Problems
+) -> dict[str, list[Entry]]:
+    """Each split's entries, from the label `files` under `root`."""
+    images = find_images(subfolder(root, "jpegimages") or root)
     documents = {}
-    for file in (file for file in files if file.parent in label_folders):
-        documents[file] = Document("", (0, 0), None, [])
+    for file in files:
+        documents[file] = Document()
         with problems.collecting():
             documents[file] = parse(file, problems)
 
     entries: dict[Path, Entry] = {}
     for file, image in _pairs(documents, images, root, problems).items():
-        _, size, line, objects = documents[file]
+        _, objects, size, line = documents[file]
         entry = Entry(image, _key(file, root), file, objects, size, line)
         first = entries.setdefault(image, entry)
         if first is not entry:
@@ -118,14 +87,14 @@ def _read_set(root: Path, problems: Problems) -> dict[str, list[Entry]]:
 def _pairs(
     documents: dict[Path, Document], images: list[Path], root: Path, problems: Problems
 ) -> dict[Path, Path]:
-    """Each XML file's image: that of the same name, or else the one that its <filename> gives."""
+    """Each label file's image: that of the same name, or else the one that the file names."""
     by_key, by_stem = defaultdict(list), defaultdict(list)
     for image in images:
         by_key[loose(_key(image, root))].append(image)
         by_stem[loose(image.stem)].append(image)
     taken = {loose(_key(file, root)) for file in documents}
     own_stems = {loose(file.stem) for file in documents}
-    home = _subfolder(root, "jpegimages") or _subfolder(root, "images")
+    home = subfolder(root, "jpegimages") or subfolder(root, "images")
 
     def unclaimed(stem: str, file: Path) -> list[Path]:
         free = [i for i in by_stem.get(loose(stem), []) if loose(_key(i, root)) not in taken]
@@ -137,6 +106,9 @@ def _pairs(
         if not options and loose(stated.stem) not in own_stems:
             options = unclaimed(stated.stem, file)
         if not options:
+            named = file.parent.joinpath(*path_parts(documents[file].filename))
+            if loose(named.stem) == loose(file.stem) and os.path.isfile(named):
+                return named  # outside the dataset's folder
             suffix = stated.suffix if stated.suffix.lower() in SUFFIXES else ".jpg"
             return (home or file.parent) / (file.stem + suffix)
         fits = [
@@ -152,16 +124,17 @@ def _pairs(
 
 def _divide(entries: list[Entry], root: Path, problems: Problems) -> dict[str, list[Entry]]:
     """Assign entries to splits by the lists in ImageSets, or else by their folders."""
-    splits = defaultdict(list)
     lists = _lists(root, {entry.image.stem for entry in entries})
     if not lists:
-        for entry in entries:
-            folders = (path.parent.relative_to(root) for path in (entry.image, entry.source))
-            splits[split_of("/".join(map(str, folders)))].append(entry)
-        return splits
+        return _by_folder(entries, root)
 
-    by_id = {loose(str(entry.image_id)): entry for entry in entries}
+    splits = defaultdict(list)
+    stems = Counter(loose(entry.source.stem) for entry in entries)
+    by_id = {key: entry for entry in entries if stems[key := loose(entry.source.stem)] == 1}
+    by_id |= {loose(str(entry.image_id)): entry for entry in entries}
     by_id |= {str(entry.image_id): entry for entry in entries}
+    if subfolder(root, "training") and subfolder(root, "testing"):
+        lists.pop("test", None)  # KITTI numbers its unlabelled testing/ from 0 again
     for name, rows in lists.items():
         for file, line, stem in rows:
             missing = Entry(root / "JPEGImages" / f"{stem}.jpg", stem, file, line=line)
@@ -176,6 +149,22 @@ def _divide(entries: list[Entry], root: Path, problems: Problems) -> dict[str, l
     return splits
 
 
+def _by_folder(entries: list[Entry], root: Path) -> dict[str, list[Entry]]:
+    """The label file's folder decides, or else the image's."""
+    names = list({item.name for entry in entries for item in entry.objects})
+
+    def splits_of(files: list[Path]) -> list[str]:
+        inner = [Path(*file.parts[len(root.parts) : -1]) for file in files]
+        return [*map(path_splits(inner, names).__getitem__, inner)]
+
+    by_label = splits_of([entry.source for entry in entries])
+    by_image = splits_of([entry.image for entry in entries])
+    splits = defaultdict(list)
+    for entry, first, second in zip(entries, by_label, by_image, strict=True):
+        splits[second if first == UNSPLIT else first].append(entry)
+    return splits
+
+
 def _lists(root: Path, stems: set[str]) -> dict[str, list[tuple[Path, int, str]]]:
     """For each split: a list file, a line, and the image that it names."""
 
@@ -184,8 +173,8 @@ def _lists(root: Path, stems: set[str]) -> dict[str, list[tuple[Path, int, str]]
         base, suffix = os.path.splitext(name)
         return base if suffix.lower() in {*SUFFIXES, ".xml"} and name not in stems else name
 
-    sets = _subfolder(root, "imagesets")
-    files = visible_files(_subfolder(sets, "main") or sets, {".txt"}, depth=0) if sets else []
+    sets = subfolder(root, "imagesets")
+    files = visible_files(subfolder(sets, "main") or sets, {".txt"}, depth=0) if sets else []
     lists = {}
     for file in files:
         split = "trainval" if file.stem.lower() == "trainval" else split_of(file.stem)

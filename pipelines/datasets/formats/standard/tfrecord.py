@@ -3,7 +3,6 @@
 The images are unpacked into the cache, so that everything else can treat them as files.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -11,12 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kdet.errors import InputError
 from kdet.pipelines.datasets.formats import layout
+from kdet.pipelines.datasets.formats.shared import embedded
+from kdet.pipelines.datasets.formats.shared.objects import MARKS, class_name, marks, plain
 from kdet.pipelines.datasets.problems import NOT_USED, Problems
 from kdet.pipelines.datasets.records import Annotations, Entry, Object, Part, stated_size
-from kdet.storage.atomic import replacing
-from kdet.storage.cache import cache_folder
 from kdet.storage.paths import is_visible, visible_files
 from kdet.storage.reading import MAX_YAML_BYTES, FileError, read_text, reading
 
@@ -31,9 +29,10 @@ def find(path: Path) -> list[Path]:
     if path.is_file():
         return [path] if _NAME.search(path.name) else []
     inner = layout.annotation_folders(path, "records", "tfrecords")
-    names = ((folder, name) for folder in (path, *inner) for name in sorted(os.listdir(folder)))
-    files = [folder / name for folder, name in names if _NAME.search(name) and is_visible(name)]
-    return [file for file in files if file.is_file()]
+    files = []
+    for folder in (path, *inner):
+        files += [folder / name for name in sorted(filter(_NAME.search, os.listdir(folder)))]
+    return [file for file in files if is_visible(file.name) and file.is_file()]
 
 
 def read(path: Path, problems: Problems) -> Annotations:
@@ -89,7 +88,7 @@ def _parse_label_map(file: Path) -> dict[Any, str]:
             elif depth == 0 and key == "}":
                 if int(item["id"]) in names:
                     raise ValueError(f"two items have the id {item['id']}")
-                names[int(item["id"])] = item.get("display_name") or item["name"]
+                names[int(item["id"])] = class_name(item.get("display_name") or item["name"])
                 item = {}
     if names.get(0) == "background":
         del names[0]
@@ -125,9 +124,6 @@ def _entries(
     file: Path, categories: dict[Any, str], mapped: bool, problems: Problems
 ) -> list[Entry]:
     """Without a label map, `categories` grows with the names in the records."""
-    status = file.stat()
-    stamp = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}".encode()
-    key = hashlib.sha256(os.fsencode(file.resolve()) + stamp).hexdigest()[:32]
     entries = []
     renamed: dict[tuple[str, str], int] = {}
     for line, example in enumerate(_examples(file), start=1):
@@ -136,11 +132,11 @@ def _entries(
                 example.get(f"image/{key}", [b""])[0].decode(errors="replace")
                 for key in ("filename", "source_id")
             )
-            name = layout.path_parts(stated)[-1][-60:]
-            name = re.sub(r"[^\w .()+-]|^\.", "_", name) or f"{line}.jpg"
-            image = cache_folder("tfrecords-1") / key / str(line) / name
-            if not image.exists():
-                _unpack(example["image/encoded"][0], image)
+            image = embedded.place_for(file, line, stated)
+            if not any(example.get("image/encoded", ())):
+                cause = "has no image in image/encoded; export it again with its images"
+                raise FileError(file, cause, line)
+            embedded.unpack(example["image/encoded"][0], image)
             image_id: int | str = image.stem if source_id in ("", stated) else source_id
             with suppress(ValueError):
                 if str(int(source_id)) == source_id:
@@ -155,20 +151,9 @@ def _entries(
     for (text, name), line in renamed.items():
         message = f"the class {text!r} is not in the label map; taken as {name!r}, by its id"
         problems.add("Classes that the label map names otherwise", file, message, line)
-    if not status.st_size:
+    if not file.stat().st_size:
         problems.add(NOT_USED, file, "not used; the file is empty")
     return entries
-
-
-def _unpack(encoded: bytes, image: Path) -> None:
-    try:
-        with replacing(image) as partial:
-            partial.write_bytes(encoded)
-    except OSError as error:
-        raise InputError(
-            f"{image}: cannot unpack the TFRecords' images here: {error.strerror}; "
-            "set KDET_CACHE to a folder with room for them"
-        ) from error
 
 
 def _objects(
@@ -199,5 +184,11 @@ def _objects(
             categories[label if free else max(categories, default=0) + 1] = text
         names.append(text)
     corners = (map(float, column(f"bbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax"))
-    flags = (column(key, 0) for key in ("is_crowd", "difficult", "area"))
-    return [Object(*row) for row in zip(*corners, names, [line] * count, *flags, strict=True)]
+    keys = (key.removeprefix("image/object/") for key in example)
+    marked = {key: column(key, 0) for key in keys if plain(key) in MARKS}
+    objects = []
+    rows = zip(*corners, names, column("area", 0), strict=True)
+    for n, (x1, y1, x2, y2, name, area) in enumerate(rows):
+        flags = marks({key: values[n] for key, values in marked.items()})
+        objects.append(Object(x1, y1, x2, y2, name, line, *flags, float(area)))
+    return objects

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kdet.pipelines.datasets.formats import layout
-from kdet.pipelines.datasets.problems import Problems
+from kdet.pipelines.datasets.formats.shared.image_finder import locate_images
+from kdet.pipelines.datasets.formats.shared.objects import Box, class_name, enclosing, marks, turned
+from kdet.pipelines.datasets.formats.standard.coco_outlines import around_outline
+from kdet.pipelines.datasets.problems import ASSUMED, Problems
 from kdet.pipelines.datasets.records import (
     UNSPLIT,
     Annotations,
@@ -20,11 +23,16 @@ from kdet.pipelines.datasets.records import (
 )
 from kdet.storage.reading import FileError, read_bytes, reading
 
+_NO_BOX = [0, 0, 0, 0]
+_PLAIN_KEYS = {"id", "image_id", "category_id", "bbox", "area", "iscrowd", "segmentation", ""}
+
 
 def find(path: Path) -> list[Path]:
     def fits(file: Path) -> bool:
         # Label Studio puts a notes.json of categories beside its YOLO labels.
         if file.name.startswith(("captions_", "image_info_", "notes.json")):
+            return False
+        if re.match(rb"[^[{]*\[", layout.head(file, 256)):  # a list, as other formats are
             return False
         keys = rb'(?s)[^[{]*{.*?"(images|annotations|categories)"\s*:\s*\['
         is_object = re.match(keys, layout.head(file))
@@ -33,7 +41,7 @@ def find(path: Path) -> list[Path]:
     files = layout.annotation_files(path, {".json"}, fits)
     # COCO's own download has keypoints and stuff beside the instances.
     instances = [file for file in files if file.name.startswith("instances")]
-    if not instances:
+    if not instances or path.is_file():
         return files
     splits = {file: layout.split_of(file.relative_to(path)) for file in files}
     taken = {UNSPLIT, *(splits[file] for file in instances)}
@@ -43,7 +51,7 @@ def find(path: Path) -> list[Path]:
 
 def read(path: Path, problems: Problems) -> Annotations:
     splits = {}
-    for name, file in layout.file_per_split(find(path), path, problems).items():
+    for name, file in layout.file_per_split(find(path) or [path], path, problems).items():
         with problems.collecting():
             splits[name] = _read_file(file, name, problems)
     return Annotations.from_categories(splits)
@@ -53,6 +61,9 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
     data = _without_outlines(read_bytes(file))
     with reading(file, "JSON"):
         document = json.loads(data)
+        if _needs_outlines(document):
+            data = read_bytes(file)
+            document = json.loads(data)
     if not isinstance(document, dict) or "images" not in document:
         raise FileError(file, 'no COCO annotations: expected a JSON object with "images"')
     with reading(file, "COCO JSON"):
@@ -64,14 +75,15 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
         objects: dict[str, list[Object]] = {id_text(image["id"]): [] for image in images}
         if len(objects) < len(images):
             raise FileError(file, "two images have the same id")
+        _unmark_masks(items, file, problems)
         for item, line in zip(items, _lines(data, b"bbox", len(items)), strict=True):
             try:
                 objects[id_text(item["image_id"])].append(_object(item, names, line))
-            except (KeyError, TypeError, ValueError):
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
                 problems.refuse(file, _mistake(item, objects, names), line)
 
         files = [str(i.get("file_name") or i.get("coco_url") or i["id"]) for i in images]
-        paths = layout.locate_images(file, split, files)
+        paths = locate_images(file, split, files)
         lines = _lines(data, b"file_name", len(images))
         entries = []
         for image, name, line in zip(images, files, lines, strict=True):
@@ -84,6 +96,29 @@ def _without_outlines(data: bytes) -> bytes:
     """Polygons are most of COCO's file, and parsing them takes 2 GB. Line numbers are kept."""
     polygons = rb'"segmentation"\s*:\s*\[[^"]*\]\s*\]'
     return re.sub(polygons, lambda found: b'"":0' + b"\n" * found[0].count(b"\n"), data)
+
+
+def _needs_outlines(document: Any) -> bool:
+    """Whether an annotation has lost its polygon, and has no box."""
+    items = document.get("annotations") if isinstance(document, dict) else None
+    return isinstance(items, list) and any(not _has_box(i) and "" in i for i in items)
+
+
+def _has_box(item: dict[str, Any]) -> bool:
+    return bool(box := item.get("bbox")) and box != _NO_BOX
+
+
+def _unmark_masks(items: list[dict[str, Any]], file: Path, problems: Problems) -> None:
+    """CVAT and other tools set iscrowd on every mask, to say that it is not a polygon."""
+    masks = [i for i in items if i.get("iscrowd") and isinstance(i.get("segmentation"), dict)]
+    if len(masks) < len(items):
+        masks = [i for i in masks if isinstance(i.get("attributes"), dict)]
+        masks = [i for i in masks if "occluded" in i["attributes"]]
+    for item in masks:
+        item["iscrowd"] = 0
+    if masks:
+        message = f"{len(masks)} masks have iscrowd, as a labelling tool sets it; read as objects"
+        problems.add(ASSUMED, file, message)
 
 
 def _lines(data: bytes, key: bytes, count: int) -> Iterable[int | None]:
@@ -101,7 +136,7 @@ def _categories(listed: list[dict[str, Any]], items: list[dict[str, Any]]) -> di
     categories: dict[int | str, str] = {}
     groups = {category.get("supercategory") for category in listed}
     for category in sorted(listed, key=lambda c: (len(str(c["id"])), str(c["id"]))):
-        key, name = category["id"], str(category["name"]).strip()
+        key, name = category["id"], class_name(category["name"])
         # Roboflow lists the name of the whole group as a first category, which has no boxes.
         is_group = category.get("supercategory") == "none" and name in groups
         if is_group and not any(id_text(item.get("category_id")) == id_text(key) for item in items):
@@ -112,10 +147,28 @@ def _categories(listed: list[dict[str, Any]], items: list[dict[str, Any]]) -> di
 
 
 def _object(item: dict[str, Any], names: dict[str, str], line: int | None) -> Object:
-    x, y, width, height = map(float, item["bbox"] if isinstance(item["bbox"], list) else ())
-    crowd, difficult = bool(int(item.get("iscrowd") or 0)), bool(int(item.get("difficult") or 0))
     name, area = names[id_text(item["category_id"])], float(item.get("area") or 0)
-    return Object(x, y, x + width, y + height, name, line, crowd, difficult, area)
+    if item.keys() <= _PLAIN_KEYS and not item.get("iscrowd"):  # most of a million are so
+        return Object(*_box(item), name, line, False, False, area)
+    box, attributes = _box(item), item.get("attributes")
+    attributes = attributes if isinstance(attributes, dict) else {}
+    if not (item.get("segmentation") or "" in item):  # an outline is turned already
+        box = turned(box, float(attributes.get("rotation") or 0))
+    crowd, difficult = map(any, zip(marks(item), marks(attributes), strict=True))
+    return Object(*box, name, line, crowd, difficult, area)
+
+
+def _box(item: dict[str, Any]) -> Box:
+    if not _has_box(item):
+        if not item.keys() & {"bbox", "segmentation", "keypoints"}:
+            raise KeyError("bbox")
+        return around_outline(item.get("segmentation"))
+    if not isinstance(values := item["bbox"], list):
+        raise TypeError("bbox")
+    if len(values) == 8:
+        return enclosing([*map(float, values)])
+    x, y, width, height = map(float, values)
+    return x, y, x + width, y + height
 
 
 def _mistake(item: dict[str, Any], images: dict[str, Any], names: dict[str, str]) -> str:
@@ -127,5 +180,7 @@ def _mistake(item: dict[str, Any], images: dict[str, Any], names: dict[str, str]
             f"{which} has the unknown category_id {category!r}; "
             "do the annotations and the categories count from different numbers?"
         )
-    values = {key: item[key] for key in ("bbox", "area", "iscrowd") if key in item}
-    return f"{which} needs a bbox of 4 numbers, and numbers for area and iscrowd: {values!s:.200}"
+    values = {key: item[key] for key in ("bbox", "area", "segmentation") if key in item}
+    return (
+        f"{which} needs a bbox of 4 numbers or an outline, and a number for area: {values!s:.200}"
+    )

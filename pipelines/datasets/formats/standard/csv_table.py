@@ -1,0 +1,215 @@
+"""CSV with a row for each box: keras-retinanet's, or any with a header that names the columns."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from kdet.pipelines.datasets.formats import layout
+from kdet.pipelines.datasets.formats.shared.box_forms import Form, OpenForm
+from kdet.pipelines.datasets.formats.shared.listings import Listed, Listing, read_listings
+from kdet.pipelines.datasets.formats.shared.objects import (
+    SOLE_CLASS,
+    Box,
+    enclosing,
+    is_set,
+    marks,
+    plain,
+)
+from kdet.pipelines.datasets.formats.standard import csv_columns
+from kdet.pipelines.datasets.formats.standard.csv_columns import Columns
+from kdet.pipelines.datasets.problems import ASSUMED, NOT_USED, Problems
+from kdet.pipelines.datasets.records import UNSPLIT, Annotations, Object, number, stated_size
+from kdet.pipelines.images.pillow_files import SUFFIXES
+from kdet.storage.reading import FileError, read_text, reading
+
+TITLE_ROWS = 20  # that may stand above the header
+
+_BOX_ROW = rb"(?im)\bx_?min\b|\bx1\b|\.(jpe?g|png|bmp|webp|tiff?)\W+\d+([^\n]*?[,;\t]){4}"
+_EMPTY = ("", "[]", "no_box")  # in place of a box
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    delimiter: str
+
+
+class ClassTable(NamedTuple):
+    """A second file, of classes."""
+
+    listed: dict[int | str, str]  # keras-retinanet's `name,id` rows, which must hold every class
+    names: dict[str, str]  # for what a class column may hold in place of a name
+
+
+def find(path: Path) -> list[Path]:
+    def fits(file: Path) -> bool:
+        start = layout.head(file, 4096)
+        lines = start.decode(errors="replace").splitlines()[:TITLE_ROWS]
+        rows = (re.split("[,;\t]", line) for line in lines if re.search("[,;\t]", line))
+        has_header = any(csv_columns.names_a_box(cells) for cells in rows if _is_text(cells))
+        return has_header or bool(re.search(_BOX_ROW, start))
+
+    return layout.annotation_files(path, {".csv", ".tsv"}, fits)
+
+
+def read(path: Path, problems: Problems) -> Annotations:
+    files = find(path) or [path]
+    classes = _class_table(min(files, key=lambda f: layout.split_of(f.name) != "train").parent)
+    found = read_listings(files, path, partial(_parse, classes), problems, fractions=None)
+    if not classes.listed:
+        return found
+    parts = {name: part._replace(categories=classes.listed) for name, part in found.splits.items()}
+    return Annotations(list(classes.listed.values()), parts)
+
+
+def _is_text(cells: Sequence[str]) -> bool:
+    """Whether a row could be a header. In a table of classes, `3,box` is not one."""
+    return not any(re.fullmatch(r"[\d.]+|/m/.*", cell.strip(' "')) for cell in cells[:2])
+
+
+def _rows(file: Path) -> Iterator[Row]:
+    """The rows that are not blank."""
+    text = read_text(file)
+    lines = [re.sub('"[^"]*"', "", line) for line in text[: 1 << 16].splitlines()[:TITLE_ROWS]]
+    # Decimal commas may outnumber the delimiters, but are not in every line, as those are.
+    delimiter = max("\t;,", key=lambda mark: sum(min(line.count(mark), 3) for line in lines))
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    with reading(file, "CSV", csv.Error):
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells[0] != "sep=":
+                yield Row(reader.line_num, cells, delimiter)
+
+
+def _class_table(folder: Path) -> ClassTable:
+    """From `name,id` rows, or from `id,name` rows such as Open Images has."""
+    tables = find(folder)
+    for file in sorted(folder.glob("*[Cc]lass*.csv")):
+        if file not in tables:
+            rows = [row.cells[:2] for row in _rows(file) if len(row.cells) > 1]
+            body = [row for row in rows[1:] or rows if row[1]]
+            if not all(second.isdecimal() for _, second in body):
+                return ClassTable({}, {key: name for key, name in rows if name})
+            pairs = sorted((int(key), name) for name, key in rows if key.isdecimal())
+            if len(dict(pairs)) < len(pairs) or len({name for _, name in pairs}) < len(pairs):
+                raise FileError(file, "lists a class name or an id twice")
+            by_id = {str(key): name for key, name in pairs}
+            return ClassTable(dict(pairs), by_id | {name: name for _, name in pairs})
+    return ClassTable({}, {})
+
+
+def _table(file: Path) -> tuple[Columns, int, Iterator[Row]]:
+    """The columns, how many there are, and the rows below any title and header."""
+    rows = _rows(file)
+    top = list(itertools.islice(rows, TITLE_ROWS))
+    if not top:
+        return csv_columns.WITHOUT_HEADER[6], 6, rows
+    for n, (line, cells, _) in enumerate(top):
+        if Path(cells[0]).suffix.lower() in SUFFIXES:
+            break
+        if sum(map(bool, cells)) > 1 and _is_text(cells) and csv_columns.is_header(cells):
+            try:
+                return (
+                    csv_columns.columns_of(cells),
+                    len(cells),
+                    itertools.chain(top[n + 1 :], rows),
+                )
+            except ValueError as error:
+                raise FileError(file, str(error), line) from error
+    line, cells, _ = top[0]
+    if len(cells) == 1 and len(re.findall("[,;]", cells[0])) >= 5:
+        raise FileError(file, "the row is one quoted cell; split it into columns first", line)
+    width = max(max(n for n, cell in enumerate(cells, start=1) if cell), 6)
+    if width not in csv_columns.WITHOUT_HEADER:
+        cause = f"{csv_columns.NO_BOX_COLUMNS}. Without a header, rows are path,x1,y1,x2,y2,class"
+        raise FileError(file, cause, line)
+    return csv_columns.WITHOUT_HEADER[width], len(cells), itertools.chain(top, rows)
+
+
+def _parse(classes: ClassTable, file: Path, problems: Problems) -> Listing:
+    columns, width, rows = _table(file)
+    images: dict[tuple[str, str], Listed] = {}
+    for line, cells, delimiter in rows:
+        if cells == columns.header:  # joined files repeat it
+            continue
+        padded = cells + [""] * (max(width, 8) - len(cells))
+        row = {key: padded[n] for key, n in columns.named.items()}
+        try:
+            if any(cells[width:]):
+                raise ValueError(f"has {len(cells)} values, not {width}; is a comma unquoted?")
+            if not row["image"]:
+                raise ValueError("names no image")
+            if (key := (row["image"], row.get("split", ""))) not in images:
+                size = stated_size(row.get("height"), row.get("width"))
+                images[key] = Listed(row["image"], [], size, line)
+            if boxes := _boxes([padded[n] for n in columns.box], columns.form, delimiter):
+                name = _class(row.get("class", SOLE_CLASS), classes)
+                flags = marks({mark: padded[n] for mark, n in columns.marks})
+                images[key].objects.extend(Object(*box, name, line, *flags) for box in boxes)
+        except ValueError as error:
+            problems.refuse(file, str(error), line)
+    if "class" not in columns.named:
+        message = f"no column is named class or label, so every box has the class {SOLE_CLASS!r}"
+        problems.add(ASSUMED, file, message)
+    open_form = columns.form if isinstance(columns.form, OpenForm) else None
+    return Listing(_with_splits(images, columns, file, problems), open_form=open_form)
+
+
+def _boxes(cells: list[str], form: Form | OpenForm, delimiter: str) -> list[Box]:
+    """Corners, or the four numbers as they are if their form is open."""
+    if all(cell.lower() in _EMPTY for cell in cells):
+        return []
+    if len(cells) == 1:
+        groups = [re.findall(r"[^\s,[(]+", text) for text in re.split(r"[\]);]", cells[0])]
+        groups = [group for group in groups if group]
+        if all(len(group) == 2 for group in groups):  # a list of points
+            groups = [[*itertools.chain(*groups)]]
+        if any(len(group) != 4 for group in groups):
+            raise ValueError(f"expected 4 numbers for each box, not {cells[0]!r:.60}")
+    else:
+        groups = [cells if len(cells) == 4 else [cell for cell in cells if cell]]
+        for cell in cells:
+            if delimiter != ";" and "," in cell and re.fullmatch(r"[1-9]\d?,\d{3}", cell):
+                raise ValueError(f"the comma in {cell} may mark thousands or decimals")
+    boxes = []
+    for group in groups:
+        values = [*map(number, group)]
+        if len(cells) > 4:
+            boxes.append(enclosing(values))
+        else:
+            a, b, c, d = values
+            boxes.append(form.corners(a, b, c, d) if isinstance(form, Form) else (a, b, c, d))
+    return boxes
+
+
+def _class(text: str, classes: ClassTable) -> str:
+    if not text:
+        raise ValueError("the box has no class")
+    if classes.listed and text not in classes.names:
+        raise ValueError(f"the class {text!r} is not in the CSV file of classes")
+    return classes.names.get(text, text)
+
+
+def _with_splits(
+    images: dict[tuple[str, str], Listed], columns: Columns, file: Path, problems: Problems
+) -> list[Listed]:
+    """`images` go by their name and their value in the split column."""
+    if "split" not in columns.named:
+        return list(images.values())
+    heading = columns.header[columns.named["split"]]
+    splits = {}
+    for _, value in images:
+        if plain(heading) == "isvalid":  # fastai
+            splits[value] = "val" if is_set(value) else "train"
+        else:
+            splits[value] = "val" if value.lower() == "dev" else layout.split_of(value)
+    if set(splits.values()) <= {UNSPLIT}:
+        message = f"the column {heading} is not used; it holds none of train, val and test"
+        problems.add(NOT_USED, file, message)
+        return list(images.values())
+    return [image._replace(split=splits[value]) for (_, value), image in images.items()]

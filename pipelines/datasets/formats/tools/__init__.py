@@ -1,0 +1,1 @@
+"""Readers for the own formats of labelling tools and dataset hosts."""

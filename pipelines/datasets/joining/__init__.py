@@ -1,0 +1,1 @@
+"""Making one dataset of several, with the classes that the user chooses."""
