@@ -23,7 +23,7 @@ lint: .venv/.test
 .venv/.reference: | .venv/.test  # two installations must not write to it at once
 
 # The heavy implementations that tests compare against: several gigabytes.
-references: .venv/.reference .venv/addons/.installed
+references: .venv/.reference .venv/.ultralytics .venv/addons/.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -34,6 +34,11 @@ $(BIN)/python:
 
 .venv/.test .venv/.reference: .venv/.%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	touch $@
+
+# Without its dependencies, since its OpenCV would replace the one with selective search.
+.venv/.ultralytics: .venv/.reference
+	$(BIN)/python -m pip install --quiet --no-deps ultralytics psutil
 	touch $@
 
 # TensorFlow Addons needs Keras 2 and Python 3.11, so it has an environment of its own.

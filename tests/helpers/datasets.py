@@ -201,3 +201,38 @@ def edit_coco(root, change, **dumping):
         return json.dumps(document, **dumping)
 
     rewrite(root, "*.json", edited)
+
+
+def write_files(root, files, images=("a.jpg",)):
+    """Text or JSON by path, and pictures that are 100 px wide and 80 high."""
+    for name, content in files.items():
+        write(root / name, content if isinstance(content, str) else json.dumps(content))
+    for name in images:
+        write_image(root / name, 80, 100)
+        with (root / name).open("ab") as file:  # so that none is a copy of another
+            file.write(str(root / name).encode())
+    return root
+
+
+def boxes_of(dataset, split=None):
+    """(class, x1, y1, x2, y2) for each box, followed by "crowd" or "difficult" if it is."""
+    rows = []
+    for records in [dataset.splits[split]] if split else dataset.stated.values():
+        for record in records:
+            for box, label, crowd, difficult, _ in zip(*record.truth, strict=True):
+                flags = ["crowd"] * int(crowd) + ["difficult"] * int(difficult)
+                rows.append((dataset.class_names[label], *box.round(2).tolist(), *flags))
+    return rows
+
+
+def stems_of(dataset, split):
+    return [record.path.stem for record in dataset.splits[split]]
+
+
+def coco_document(*annotations, names=("cat",)):
+    """For the picture of `write_files`."""
+    return {
+        "images": [{"id": 1, "file_name": "a.jpg", "width": 100, "height": 80}],
+        "annotations": [{"image_id": 1, "category_id": 1, **item} for item in annotations],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(names, start=1)],
+    }

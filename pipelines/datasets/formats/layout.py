@@ -43,45 +43,47 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(re.findall("[a-z]+", name.lower()))
 
 
+def _may_be_a_thing(name: str, classes: set[tuple[str, ...]]) -> bool:
+    """Of a name with a split's word: whether it is a class, or goes on as test_tube does."""
+    words = _words(name)
+    return words in classes or [w for w in words if w not in _FILLERS][-1] not in SPLIT_WORDS
+
+
 def sibling_splits(names: Iterable[str], class_names: Iterable[str] = ()) -> dict[str, str]:
     """The split of each of some folders or files that lie side by side.
 
     test_tube beside beaker is a thing and not a split, and so is the class train beside bus.
     """
-    classes = set(map(_words, class_names))
-    splits, doubtful = {}, []
-    for name in names:
-        words = _words(name)
-        splits[name] = split_of(name)
-        if splits[name] == UNSPLIT:
-            continue
-        if words in classes and len(words) > 1:
+    splits = {name: split_of(name) for name in names}
+    named = [name for name, split in splits.items() if split != UNSPLIT]
+    classes = set(map(_words, class_names)) if named else set()
+    for name in named:
+        if _words(name) in classes and len(_words(name)) > 1:
             splits[name] = UNSPLIT
-        elif words in classes or [w for w in words if w not in _FILLERS][-1] not in SPLIT_WORDS:
-            doubtful.append(name)
     present = set(splits.values())
     if UNSPLIT in present and len(present) == 2:
-        splits |= dict.fromkeys(doubtful, UNSPLIT)
+        splits |= {name: UNSPLIT for name in named if _may_be_a_thing(name, classes)}
     return splits
 
 
 def path_splits(paths: Iterable[Path], class_names: Sequence[str] = ()) -> dict[Path, str]:
-    """The split of each of a dataset's relative paths: that of its last part that has one."""
-    paths = set(paths)
+    """The split of each relative path in a dataset: that of its last part that surely has one."""
+    paths, classes = set(paths), set(map(_words, class_names))
     children = defaultdict(set)
     for path in paths:
         for depth, name in enumerate(path.parts):
             children[path.parts[:depth]].add(name)
-    splits = {}
-    for parent, names in children.items():
-        has_split = any(split_of(name) != UNSPLIT for name in names)
-        splits[parent] = sibling_splits(names, class_names if has_split else ())
+    splits = {parent: sibling_splits(names, class_names) for parent, names in children.items()}
 
-    def last(parts: tuple[str, ...]) -> str:
-        own = (splits[parts[:depth]][parts[depth]] for depth in reversed(range(len(parts))))
-        return next((split for split in own if split != UNSPLIT), UNSPLIT)
+    def split_along(parts: tuple[str, ...]) -> str:
+        found = UNSPLIT
+        for depth, name in enumerate(parts):
+            own = splits[parts[:depth]][name]
+            if own != UNSPLIT and (found == UNSPLIT or not _may_be_a_thing(name, classes)):
+                found = own
+        return found
 
-    return {path: last(path.parts) for path in paths}
+    return {path: split_along(path.parts) for path in paths}
 
 
 def subfolders(folder: Path) -> list[Path]:

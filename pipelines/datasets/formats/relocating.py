@@ -32,15 +32,20 @@ Key = tuple[str, ...]
 
 
 class ImageIndex:
-    """The images under some folders, by every end of their paths."""
+    """The images under some folders, by every end of their paths.
 
-    def __init__(self, folders: Sequence[Path], depth: int | None = None) -> None:
+    With `by_name`, the folders' own names may give their images a split.
+    """
+
+    def __init__(
+        self, folders: Sequence[Path], depth: int | None = None, by_name: bool = True
+    ) -> None:
         self.images: dict[Key, list[Path]] = defaultdict(list)
         inner = {}
         for folder in folders:
             for image in visible_files(folder, SUFFIXES, depth):
                 parts = (folder.name, *image.parts[len(folder.parts) :])
-                inner[image] = Path(*parts[:-1])
+                inner[image] = Path(*parts[0 if by_name else 1 : -1])
                 for key in _ends(parts):
                     self.images[key].append(image)
         splits = path_splits(inner.values())
@@ -100,7 +105,7 @@ def with_nearby_images(
         wanted = [s for s, entries in lacking.items() if entries and (is_empty[s] or not level)]
         if not wanted:
             break
-        index = ImageIndex(folders, LEVELS_DOWN)
+        index = ImageIndex(folders, LEVELS_DOWN, by_name=level > 0)
         barred = _taken_or_copies(present, index)
         for split in wanted:
             options = [_guesses(entry, split, index, barred) for entry in lacking[split]]

@@ -18,11 +18,13 @@ from tests.helpers.datasets import (
     assert_holds,
     rewrite,
     scenes,
+    stems_of,
     write,
     write_coco,
     write_yolo,
 )
 from tests.helpers.disks import files_limited_to
+from tests.helpers.support import python, reference_installed
 
 FORMATS = ["voc", "coco", "yolo", "tfrecord"]
 
@@ -132,3 +134,32 @@ def test_a_full_disk_gives_one_message_and_no_dataset(format, tmp_path):
         message = refusal("convert", root, "--to", format, "--out", tmp_path / "b")
     assert message == f"Error: {tmp_path / 'b'}: File too large"
     assert not list((tmp_path / "b").iterdir())
+
+
+def test_ultralytics_and_pycocotools_load_what_is_written(tmp_path):
+    reference_installed("ultralytics")
+    counts = {}
+    for split, expected in {"x": "4 1", "train": "4 1", "val": "0 5"}.items():
+        root = write_coco(tmp_path / split, {split: scenes(count=5)["train"]})
+        counts[convert_dataset(root, tmp_path / f"{split}-yolo", "yolo") / "data.yaml"] = expected
+        (file,) = convert_dataset(root, tmp_path / f"{split}-coco", "coco").glob("annotations/*")
+        assert len(COCO(file).anns) == 12
+    script = """
+import os, sys
+from ultralytics.data import utils
+utils.check_font = lambda name: None  # it would download one
+for file in sys.argv[1:]:
+    data = utils.check_det_dataset(file, autodownload=False)
+    print(*(len(os.listdir(data[key])) if data[key] else 0 for key in ("train", "val")))
+"""
+    settings = {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(tmp_path)}
+    printed = python("-c", script, *counts, cwd=tmp_path, **settings)
+    assert printed.splitlines()[-3:] == list(counts.values())
+
+
+def test_an_unsplit_set_is_written_for_yolo_as_kdet_divides_it(tmp_path):
+    source = kdet.load_dataset(write_coco(tmp_path / "a", {"x": scenes(count=10)["train"]}))
+    written = kdet.load_dataset(convert_dataset(source, tmp_path / "b", "yolo"))
+    assert not written.divided
+    for split in ("train", "val"):
+        assert stems_of(written, split) == stems_of(source, split)

@@ -228,3 +228,29 @@ def test_images_without_a_set_range_or_with_code_are_not_read(tmp_path):
     write(tmp_path / "b.jpg", "%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")
     scans = scan_images(sorted(tmp_path.iterdir()), tmp_path)
     assert [scan.fault[:16] for scan in scans.values()] == ["signed or 32-bit", "not a JPEG, PNG,"]
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_but_nothing_more(progressive, served, tmp_path):
+    rng = np.random.default_rng(0)
+    picture = Image.fromarray(rng.integers(0, 256, (40, 56, 3), "uint8"))
+    whole = encoded(picture, "JPEG", progressive=progressive)
+    for read in (on_host, lambda data: served(data).pixels):
+        assert_array_equal(read(whole[:-2]), Image.open(io.BytesIO(whole)))
+    files = {cut: tmp_path / f"{cut}.jpg" for cut in (2, *rng.integers(8, 900, 6))}
+    for cut, file in files.items():
+        file.write_bytes(whole[:-cut])
+    scans = scan_images(files.values(), tmp_path)
+    for cut, file in files.items():
+        assert bool(scans[file].fault) == bool(served(file.read_bytes()).error.numpy()) == (cut > 2)
+
+
+@pytest.mark.parametrize("channels", [[0], [0, 1, 2]])
+@pytest.mark.parametrize("suffix", [".png", ".tiff"])
+def test_12_bits_in_a_16_bit_file(suffix, channels, tmp_path):
+    values = RAMP[..., channels[::-1]].astype("uint16") * 16 + 9
+    cv2.imwrite(str(file := tmp_path / f"a{suffix}"), values)
+    assert scan_images([file], tmp_path)[file].bit_depth == 12
+    expected = np.broadcast_to(RAMP[..., channels], RAMP.shape)
+    assert_array_equal(pixels_of(file, 12), expected)
+    assert_array_equal(pixels_of(file, 10), np.minimum(expected.astype(int) * 4 + 2, 255))

@@ -1,5 +1,6 @@
 """From the shapes, marks and names that tools write to an `Object`'s box, flags and class."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,7 +35,7 @@ def marks(attributes: Mapping[str, Any]) -> tuple[bool, bool]:
 
 def class_name(value: object) -> str:
     if not isinstance(value, str | int | float) or not str(value).strip():
-        raise ValueError(f"a class needs a name, not {'null' if value is None else value!r:.40}")
+        raise ValueError(f"a class needs a name, not {json.dumps(value, default=str):.40}")
     return str(value).strip()
 
 
