@@ -4,6 +4,7 @@ import click
 
 from kdet.cli import options
 from kdet.cli.console import print_table, start_tensorflow
+from kdet.cli.datasets import classes_option, data_option, images_option, prepare_to_read
 from kdet.pipelines.portable.formats import FORMAT_NAMES, PORTABLE
 
 
@@ -20,11 +21,9 @@ from kdet.pipelines.portable.formats import FORMAT_NAMES, PORTABLE
 @options.max_detections
 @options.precision
 @click.option("--int8", is_flag=True, help="Quantise to a quarter of the size. Needs --data.")
-@click.option(
-    "--data",
-    metavar="PATH",
-    help="A dataset. Its train split calibrates --int8, and its val split measures the export.",
-)
+@data_option
+@images_option
+@classes_option
 def export(
     model: str,
     out: str,
@@ -34,10 +33,15 @@ def export(
     max_detections: int | None,
     precision: str | None,
     int8: bool,
-    data: str | None,
+    data: tuple[str, ...],
+    images: tuple[str, ...],
+    classes: str | None,
 ) -> None:
-    """Write MODEL, with decoding and NMS inside, for TF Serving, LiteRT or ONNX, or for Darknet."""
-    if format == "darknet" and (precision is not None or data is not None):
+    """Write MODEL, with decoding and NMS inside, for TF Serving, LiteRT or ONNX, or for Darknet.
+
+    The train split of --data calibrates --int8, and its val split measures the export.
+    """
+    if format == "darknet" and (precision is not None or data):
         raise click.UsageError(f"Darknet files have no {'--precision' if precision else '--data'}.")
     if precision == "auto":  # an export may run on any machine
         precision = "float32"
@@ -49,16 +53,16 @@ def export(
     from kdet.pipelines.inference.exports.description import Export
     from kdet.pipelines.inference.opening import adjusted, open_model
 
-    check_options(format, score, iou, int8, data is not None)
+    check_options(format, score, iou, int8, bool(data))
     detector = open_model(adjusted(model, max_detections, precision))
     if isinstance(detector, Export):
         raise click.UsageError("MODEL is an export already. Give a .keras file or a run folder.")
-    if data is None:
+    if not data:
         click.echo(export(detector, out, format, score, iou))
         return
     from kdet.pipelines.scoring.comparison import compared
 
-    dataset = load_dataset(data)
+    dataset = load_dataset(prepare_to_read(data, images=images, classes=classes))
 
     def print_comparison(version: Path) -> None:
         names = ("model", f"{format}, int8" if int8 else format)

@@ -72,7 +72,7 @@ def _spread(count: int, most: int) -> np.ndarray:
 
 def _view(model: Detector, record: Record) -> np.ndarray:
     """The whole picture, or a tile around its first object. Objects set the widest ranges."""
-    pixels = upright_pixels(record.path)
+    pixels = upright_pixels(record.path, model.bit_depth)
     if not model.tile:
         return pixels
     boxes = record.truth.boxes

@@ -8,8 +8,7 @@ from typing import Any
 from kdet.detectors.base import Detector
 from kdet.errors import InputError, listed
 from kdet.factory import load_model
-from kdet.pipelines.datasets.dataset import Dataset
-from kdet.pipelines.datasets.loading import load_dataset
+from kdet.pipelines.datasets.loading import Data, load_dataset
 from kdet.pipelines.exporting.calibration import training_canvases
 from kdet.pipelines.exporting.darknet_files import write_darknet
 from kdet.pipelines.exporting.portable_files import write_portable
@@ -29,7 +28,7 @@ def export(
     score: float | None = None,
     iou: float | None = None,
     int8: bool = False,
-    data: Dataset | StrPath | None = None,
+    data: Data | None = None,
     inspect: Callable[[Path], Any] | None = None,
 ) -> Path | str:
     """Write `out/<next version number>/`, as TF Serving expects it, and return that path or URL.
@@ -77,7 +76,7 @@ def check_options(
 
 
 def _writer(
-    model: Detector, format: str, thresholds: Thresholds, calibration: Dataset | StrPath | None
+    model: Detector, format: str, thresholds: Thresholds, calibration: Data | None
 ) -> Callable[[Detector, Path], None]:
     if format == "darknet":
         if model.tile:

@@ -30,7 +30,7 @@ def served_functions(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
         return tf.function(input_signature=[images, *more], autograph=False)
 
     def decoded(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        image, error = decode_in_graph(file)
+        image, error = decode_in_graph(file, model.bit_depth)
         # A loop's results may lie on a GPU, which cannot hold strings.
         return image, tf.argmax(tf.cast(tf.equal(error, ERRORS), tf.int32))
 

@@ -41,6 +41,7 @@ class Prediction:
     size: tuple[int, int]  # height and width
     frame: int | None = None  # from 0
     name: str = "image"  # the file's stem, with folders if two inputs share one
+    bit_depth: int = 16  # the model's, for drawing
     pixels: np.ndarray | None = field(default=None, repr=False)  # only of a live frame
 
     @property
@@ -64,15 +65,16 @@ class Prediction:
 
     def draw(self, pixels: np.ndarray | None = None) -> Image.Image:
         """The picture with labelled boxes. It is read again, unless its `pixels` are given."""
-        picture = Image.fromarray(self._read() if pixels is None else np.asarray(pixels))
+        source = self._source() if pixels is None else np.asarray(pixels)
+        picture = Image.fromarray(upright_pixels(source, self.bit_depth))
         return draw_detections(picture, self.detections, self.class_names)
 
-    def _read(self) -> np.ndarray:
+    def _source(self) -> Path | np.ndarray:
         if isinstance(self.image, LiveSource):
             return np.asarray(self.pixels)
         if self.frame is not None and isinstance(self.image, Path):
             return next(read_frames(self.image, self.frame))
-        return upright_pixels(self.image)
+        return self.image
 
     def save_picture(self, folder: Path) -> Path:
         """Draw into `folder` under the image's own name, numbered if that is taken."""
@@ -150,7 +152,9 @@ def predictions_of(
         names = [model.class_names[label] for label in found.labels]
         image = picture.video or picture.source
         pixels = np.asarray(picture.source) if isinstance(image, LiveSource) else None
-        yield Prediction(image, *found, names, size, picture.frame, picture.stem, pixels)
+        yield Prediction(
+            image, *found, names, size, picture.frame, picture.stem, model.bit_depth, pixels
+        )
     if not read:
         raise InputError("none of the files could be read")
 

@@ -30,6 +30,8 @@ def suppress(boxes: Any, ranks: Any, iou: float, count: int) -> Any:
 
 
 def converted(function: Any, description: str) -> bytes:
+    # Otherwise tf2onnx copies all weights before each of its passes, which takes most of its time.
+    os.environ.setdefault("TF2ONNX_CATCH_ERRORS", "FALSE")
     import tf2onnx
 
     from kdet.pipelines.portable.onnx_fusion import fuse_hard_activations

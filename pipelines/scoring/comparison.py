@@ -34,7 +34,7 @@ class Figures(NamedTuple):
 def compared(model: "Detector", version: Path, dataset: Dataset) -> tuple[Figures, Figures]:
     """For the model and for its export in the folder `version`, on the same validation images."""
     ours = measure(model, dataset)
-    pixels, export = upright_pixels(ours.records[0].path), open_model(version)
+    pixels, export = upright_pixels(ours.records[0].path, model.bit_depth), open_model(version)
     with _unlogged():  # it would say the same of the data again
         theirs = measure(export, ours.dataset, ours.split)
         times = [_milliseconds(opened, pixels) for opened in (model, export)]

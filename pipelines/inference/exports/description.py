@@ -35,7 +35,7 @@ class Thresholds(NamedTuple):
 
 _COPIED = (
     *("name", "class_names", "image_size", "resize", "tile", "max_detections"),
-    *("parents", "search_size", "max_proposals"),
+    *("parents", "search_size", "max_proposals", "bit_depth"),
 )
 # What earlier SavedModels lack. Their graph resizes.
 _ABSENT = {
@@ -44,6 +44,7 @@ _ABSENT = {
     "report_threshold": None,
     "resize": "letterbox",
     "tile": None,
+    "bit_depth": 16,
 }
 
 
@@ -63,6 +64,7 @@ class Export:
     parents: Sequence[int]
     search_size: int
     max_proposals: int
+    bit_depth: int
     trained_on: str
     training_images: int  # how many there were
 

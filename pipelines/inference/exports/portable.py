@@ -46,7 +46,7 @@ class PortableModel(Export):
         self.detect_on_canvas(np.full((*self.image_size, 3), FILL, "uint8"))
 
     def detect_in(self, source: Path | np.ndarray) -> tuple[Size, Detections]:
-        pixels = upright_pixels(source)
+        pixels = upright_pixels(source, self.bit_depth)
         size = (pixels.shape[0], pixels.shape[1])
         if not self.tile:
             return size, self._detect_whole(pixels)

@@ -60,6 +60,15 @@ def test_pictures_of_any_size_give_the_models_boxes(model, versions, format, tmp
     assert b"0123456789ab" not in file_in(version).read_bytes()
 
 
+@pytest.mark.slow
+def test_the_bit_depth_travels_with_the_file(tmp_path):
+    model, grey = build(bit_depth=12), PIXELS[0, ..., 0]
+    Image.fromarray(grey.astype("uint16") * 16).save(photo := tmp_path / "a.png")
+    expected = kdet.predict(model, np.dstack([grey] * 3), 0.1)
+    assert len(expected[0].scores) > 1
+    assert_matches(kdet.predict(kdet.export(model, tmp_path, "litert"), photo, 0.1), expected)
+
+
 def test_predict_needs_only_the_runtime(model, versions, format, tmp_path):
     Image.fromarray(PIXELS[0]).save(photo := tmp_path / "a.png")
     command = ["predict", versions[format], photo, "--json", "--out", tmp_path / "out"]
