@@ -18,7 +18,7 @@ MODELS = ("retinanet:nano", "retinanet:small", "yolov3:small")
 def measure(name: str, preset: str, data: Path, out: Path) -> None:
     run = out / f"{data.name}-{name}-{preset}"
     if not (run / "metrics.json").exists():
-        kdet.train(name, data, preset=preset, out=run, resume=run.exists())
+        kdet.train(name, data, preset=preset, out=run, resume=True)
     model, dataset = kdet.load_model(run), kdet.load_dataset(data)
     before = kdet.evaluate(model, dataset)["AP"]
     for format in PORTABLE.values():

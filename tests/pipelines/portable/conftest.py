@@ -12,8 +12,15 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (2, 64, 96, 3), dtype="uint8"
 
 def build(**options):
     keras.utils.set_random_seed(0)
-    options = {"max_detections": 20, **options}
-    return kdet.build("yolov2", NAMES, "small", tiny_backbone(), None, (64, 96), **options)
+    options = {"max_detections": 20, "score_threshold": 0.0, **options}
+    model = kdet.build("yolov3-tiny", NAMES, "small", tiny_backbone(), None, (64, 96), **options)
+    rng = np.random.default_rng(0)
+    for weight in model.network.weights:  # so that scores differ, and depend on the picture
+        if weight.name == "kernel":
+            weight.assign(rng.normal(0, 1.3 * np.prod(weight.shape[:-1]) ** -0.5, weight.shape))
+        elif weight.name == "bias":
+            weight.assign(0 * weight)
+    return model
 
 
 @pytest.fixture(scope="session")
