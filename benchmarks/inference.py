@@ -2,6 +2,9 @@
 
 Without MODEL it times RetinaNet ResNet-50 with 80 classes. Its weights are random, and its score
 threshold is 0, so that suppression gets every candidate and has the most work it can have.
+
+With --formats it times every export format instead, for each family with 1 and 80 classes, or
+for MODEL.
 """
 
 import argparse
@@ -14,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import export_formats
 import numpy as np
 import tensorflow as tf
 from PIL import Image
@@ -106,6 +110,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo")
     parser.add_argument("model", nargs="?", help="any but rcnn and fast-rcnn")
+    parser.add_argument("--formats", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        main(arguments.photo, arguments.model, Path(folder))
+        run = export_formats.main if arguments.formats else main
+        run(arguments.photo, arguments.model, Path(folder))

@@ -5,13 +5,16 @@ import gc
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kdet.errors import InputError
 from kdet.storage.atomic import NO_ROOM, raising_no_room
+
+if TYPE_CHECKING:
+    from kdet.pipelines.inference.opening import Model
 
 
 class Commands(click.Group):
@@ -27,6 +30,12 @@ class Commands(click.Group):
                 return super().invoke(context)
         except InputError as error:
             raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:  # as in an installation that only runs exports
+            missing = (error.name or "kdet").partition(".")[0]
+            if missing == "kdet":
+                raise
+            remedy = "`pip install kdet` adds all that kdet needs"
+            raise click.ClickException(f"this needs the module {missing}; {remedy}") from error
         except OSError as error:
             if error.filename is None and error.errno in NO_ROOM:
                 raise click.ClickException(f"cannot write: {error.strerror}") from error
@@ -42,7 +51,7 @@ def start_tensorflow() -> None:
     """Import TensorFlow and Keras without their chatter, unless TF_CPP_MIN_LOG_LEVEL is set."""
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, and keep them
     atexit.register(gc.freeze)  # otherwise Python spends a second collecting them at exit
-    with nullcontext() if "TF_CPP_MIN_LOG_LEVEL" in os.environ else _quiet():
+    with _quiet():
         import tensorflow as tf
 
         from kdet.backend.gpu import set_up_devices
@@ -51,12 +60,26 @@ def start_tensorflow() -> None:
         tf.config.list_physical_devices()
 
 
+def start_runtime(model: str) -> "Model | str":
+    """`model` opened, if it runs without TensorFlow. Otherwise that starts, and it stays a path."""
+    from kdet.pipelines.inference.opening import needs_tensorflow, open_model
+
+    if needs_tensorflow(model):
+        start_tensorflow()
+        return model
+    with _quiet():
+        return open_model(model)
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        yield
+        return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    # TensorFlow's C++ code writes some messages before any log level applies.
+    # The C++ code of TensorFlow and LiteRT writes some messages before any log level applies.
     screen = os.dup(2)
     try:
         with open(os.devnull, "w") as nowhere:
@@ -65,7 +88,7 @@ def _quiet() -> Iterator[None]:
     finally:
         os.dup2(screen, 2)
         os.close(screen)
-    for name in ("tensorflow", "absl", "huggingface_hub"):
+    for name in ("tensorflow", "absl", "huggingface_hub", "tf2onnx"):
         logging.getLogger(name).setLevel(logging.ERROR)
 
 

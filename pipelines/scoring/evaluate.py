@@ -16,13 +16,14 @@ from kdet.evaluation.names import pair_names
 from kdet.evaluation.types import Detections, Truth
 from kdet.pipelines.datasets.dataset import Dataset, image_key
 from kdet.pipelines.datasets.formats.coco_results import write_results
-from kdet.pipelines.datasets.loading import load_dataset
+from kdet.pipelines.datasets.loading import Data, load_dataset
+from kdet.pipelines.datasets.outliers import bit_depth_of
 from kdet.pipelines.datasets.records import UNSPLIT, Record
 from kdet.pipelines.feeding.proposals import searched
 from kdet.pipelines.images.tiles import Size, tiles_of
+from kdet.pipelines.inference.exports.description import Export
 from kdet.pipelines.inference.opening import Model, open_model
 from kdet.pipelines.inference.runner import detect
-from kdet.pipelines.inference.served import ServedModel
 from kdet.pipelines.scoring.report import Evaluation, check_report_folder, write_report
 from kdet.pipelines.scoring.saved_results import announce
 from kdet.storage.paths import local_output
@@ -35,7 +36,7 @@ LOW_SCORE = 0.05  # the highest default `score_threshold`
 
 def evaluate(
     model: Model | StrPath,
-    data: Dataset | StrPath,
+    data: Data,
     split: str | None = None,
     metric: str = "coco",
     save_detections: StrPath | None = None,
@@ -73,7 +74,7 @@ def _origin(model: Model | StrPath) -> tuple[str, Path | None]:
 
 def measure(
     model: Model | StrPath,
-    data: Dataset | StrPath,
+    data: Data,
     split: str | None = None,
     metric: str = "coco",
     save_detections: StrPath | None = None,
@@ -88,9 +89,12 @@ def measure(
     if split is None:
         dataset, split = _default_split(dataset, detector)
     records = dataset.evaluation_split(split, detector.trained_on)
-    records = dataset.relabelled(records, detector.class_names)
+    records = dataset.relabelled(records, detector.class_names, partly=True)
     left_out = announce(dataset, split, records)
     _check_cap(detector, records)
+    if (depth := bit_depth_of(records)) and depth != detector.bit_depth:
+        message = "These 16-bit images use %d bits, and the model scales them from %d"
+        log.warning(message, depth, detector.bit_depth)
     searched(detector, records, split)  # reports any proposals' recall, and fills the cache
     paths = [record.path for record in records]
     found = detect(detector, paths, detector.score_threshold, batch_size)
@@ -104,7 +108,7 @@ def measure(
     metrics.update(left_out)
     if detector.report_threshold is not None:
         metrics["score"] = detector.report_threshold
-    if isinstance(detector, ServedModel):
+    if isinstance(detector, Export):
         _note_cut(detector, score, truths, counted, metrics["AP"])
     return Evaluation(dataset, split, records, counted, detector.class_names, metric, metrics)
 
@@ -114,7 +118,7 @@ def _default_split(dataset: Dataset, model: Model) -> tuple[Dataset, str]:
         return dataset, "val"
     seen = set(model.trained_on.split())
     # An export knows only how many images it trained on.
-    count = model.training_images if isinstance(model, ServedModel) else 0
+    count = model.training_images if isinstance(model, Export) else 0
 
     def has_seen(version: Dataset, split: str) -> bool:
         return bool(seen) and any(image_key(record) in seen for record in version.split(split))
@@ -150,7 +154,7 @@ def _most_in_a_tile(record: Record, tile: Size) -> int:
 
 
 def _note_cut(
-    export: ServedModel,
+    export: Export,
     score: Metric,
     truths: Sequence[Truth],
     detections: Sequence[Detections],
