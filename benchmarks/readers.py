@@ -6,6 +6,7 @@ The time is that of recognising and reading the labels. The scan of the images i
 every format, and datasets.py times it.
 """
 
+import gc
 import os
 import sys
 import tempfile
@@ -44,6 +45,7 @@ def seconds_to_read(write, images: int) -> float:
 
 
 if __name__ == "__main__":
+    gc.disable()  # as loading a dataset does
     usual = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
     for name, writer in (EXPORTS | {"Parquet": write_parquet}).items():
         small, large = (seconds_to_read(writer, count) for count in (usual, 10 * usual))

@@ -10,8 +10,10 @@ from kdet.pipelines.datasets.formats.standard import yolo
 from kdet.pipelines.datasets.formats.table import FORMATS, recognise
 from kdet.pipelines.datasets.problems import NO_TEST, NOT_USED, UNLABELLED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT, Annotations, Part
+from kdet.storage.paths import listing_folders_once
 
 
+@listing_folders_once()
 def read_annotations(
     path: Path, problems: Problems, names: Sequence[str] = ()
 ) -> tuple[str, Annotations]:

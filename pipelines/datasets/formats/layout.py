@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from kdet.pipelines.datasets.problems import NOT_USED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT
-from kdet.storage.paths import is_visible, visible_files
+from kdet.storage.paths import content_of, visible_files
 from kdet.storage.reading import FileError
 
 SPLIT_WORDS = {
@@ -87,9 +87,7 @@ def path_splits(paths: Iterable[Path], class_names: Sequence[str] = ()) -> dict[
 
 
 def subfolders(folder: Path) -> list[Path]:
-    if not os.access(folder, os.R_OK) or not folder.is_dir():
-        return []
-    return sorted(Path(e.path) for e in os.scandir(folder) if e.is_dir() and is_visible(e.name))
+    return list(content_of(folder).folders)
 
 
 def subfolder(root: Path, name: str) -> Path | None:

@@ -91,12 +91,11 @@ def _formats(path: Path, *known: str) -> dict[str, Path]:
 def _unknown(path: Path) -> str:
     """What is at a path that is no dataset, and what kdet would have read."""
     files = visible_files(path, {""}, depth=3)
-    kinds = Counter(_kind(file) for file in files).most_common()
+    counts = Counter(map(_kind, files)).most_common()
+    kinds = [f"{count} {kind}" if count == 1 else f"{count} {kind}s" for kind, count in counts]
     text = "not a dataset that kdet knows."
     if path.is_dir():
-        text += (
-            f" It holds {listed([f'{n} {kind}' for kind, n in kinds]) if kinds else 'no files'}."
-        )
+        text += f" It holds {listed(kinds) if kinds else 'no files'}."
     inner = [
         f"{folder} ({next(iter(found))})"
         for folder in subfolders(path)[:MOST_FOLDERS]
@@ -110,4 +109,4 @@ def _unknown(path: Path) -> str:
 
 def _kind(file: Path) -> str:
     suffix = file.suffix.lower()
-    return "images" if suffix in SUFFIXES else f"{suffix or 'other'} files"
+    return "image" if suffix in SUFFIXES else f"{suffix or 'other'} file"

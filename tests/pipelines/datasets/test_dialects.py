@@ -215,6 +215,7 @@ def test_unicode_forms_are_one_class_and_cases_are_not(tmp_path, caplog):
         'image,class,bbox_xyxy\na.jpg,cat,"[[10, 20, 50, 60]]"',
         "image;class;bbox\na.jpg;cat;[10, 20, 40, 40]",
         "Pets, as of May\n\nimage;class;xmin;ymin;xmax;ymax\na.jpg;cat;0,1;0,25;0,5;0,75",
+        "Pets\na.jpg,10,20,50,60,cat",
         "Pets\nimage\tclass\txmin\tymin\txmax\tymax\na.jpg\tcat\t10\t20\t50\t60",
     ],
 )
@@ -247,6 +248,7 @@ def test_csv_columns_in_any_order_give_the_same_boxes(tmp_path):
             "two columns are named width",
         ),
         ("photo_no,xmin,ymin,xmax,ymax\na.jpg,1,1,9,9", "name it filename"),
+        ("image,bbox,split\na.jpg,1 1 9 9,val\na.jpg,,holdout", "line 3: the split 'holdout'"),
         ("image,bbox\na.jpg,1 1 9", "line 2: expected 4 numbers"),
     ],
 )

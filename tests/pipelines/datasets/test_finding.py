@@ -142,7 +142,9 @@ def test_yolo_labels_exported_without_images(tmp_path):
         tmp_path / "studio", {"classes.txt": "cat", "labels/0a1b2c3d-a.txt": "0 .5 .5 .2 .2"}, []
     )
     write_files(tmp_path / "mine", {})
-    for name in ("cvat", "studio"):
+    files = {"data.yaml": "names: [cat]\ntrain: train.txt", "train.txt": "data/images/train/a.jpg"}
+    write_files(tmp_path / "listed", files | {"labels/train/a.txt": "0 .5 .5 .2 .2"}, [])
+    for name in ("cvat", "studio", "listed"):
         (record,) = load_dataset(tmp_path / name, images=tmp_path / "mine").splits["all"]
         assert record.path == tmp_path / "mine/a.jpg"
         assert record.truth.boxes.tolist() == [[40, 32, 60, 48]]
@@ -155,6 +157,11 @@ def test_images_are_found_where_that_is_unambiguous(tmp_path, caplog):
     write_files(tmp_path, {}, ["images/june/a.jpg"])
     with pytest.raises(InputError, match=r"june/a\.jpg or .*may/a\.jpg; give .* --images"):
         load_dataset(tmp_path / "gts/coco")
+
+
+def test_yolo_images_in_a_folder_of_another_name(tmp_path):
+    write_files(tmp_path, {"classes.txt": "cat", "labels/a.txt": "0 .5 .5 .2 .2"}, ["raw/a.png"])
+    assert load_dataset(tmp_path).splits["all"][0].path == tmp_path / "raw/a.png"
 
 
 def test_images_in_batches_are_found_but_drawn_copies_are_not(tmp_path):
@@ -171,5 +178,5 @@ def test_an_unknown_folder_says_what_it_holds(tmp_path):
     files = {f"{name}/labels.json": coco_document(BOX) for name in ("beaker", "test_tube")}
     write_files(tmp_path, files | {"notes.pdf": "", "more.zip": ""}, ["beaker/a.jpg"])
     message = refusal("check", tmp_path)
-    for part in ("2 .json files", "1 images", "test_tube (COCO)", "more.zip", "LabelMe JSON"):
+    for part in ("2 .json files", "1 image,", "test_tube (COCO)", "more.zip", "LabelMe JSON"):
         assert part in message

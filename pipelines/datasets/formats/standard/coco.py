@@ -23,7 +23,7 @@ from kdet.pipelines.datasets.records import (
 )
 from kdet.storage.reading import FileError, read_bytes, reading
 
-_NO_BOX = [0, 0, 0, 0]
+_NO_BOX: tuple[object, ...] = (None, [], [0, 0, 0, 0])
 _PLAIN_KEYS = {"id", "image_id", "category_id", "bbox", "area", "iscrowd", "segmentation", ""}
 
 
@@ -73,6 +73,8 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
         categories = _categories(listed, items)
         names = {id_text(key): name for key, name in categories.items()}
         objects: dict[str, list[Object]] = {id_text(image["id"]): [] for image in images}
+        if any(isinstance(image["id"], list | dict) for image in images):
+            raise ValueError("an image's id must be a number or text")
         if len(objects) < len(images):
             raise FileError(file, "two images have the same id")
         _unmark_masks(items, file, problems)
@@ -95,17 +97,17 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
 def _without_outlines(data: bytes) -> bytes:
     """Polygons are most of COCO's file, and parsing them takes 2 GB. Line numbers are kept."""
     polygons = rb'"segmentation"\s*:\s*\[[^"]*\]\s*\]'
+    if data.find(b"\n", 0, -2) < 0:
+        return re.sub(polygons, b'"":0', data)
     return re.sub(polygons, lambda found: b'"":0' + b"\n" * found[0].count(b"\n"), data)
 
 
 def _needs_outlines(document: Any) -> bool:
     """Whether an annotation has lost its polygon, and has no box."""
     items = document.get("annotations") if isinstance(document, dict) else None
-    return isinstance(items, list) and any(not _has_box(i) and "" in i for i in items)
-
-
-def _has_box(item: dict[str, Any]) -> bool:
-    return bool(box := item.get("bbox")) and box != _NO_BOX
+    if not isinstance(items, list):
+        return False
+    return any("" in item for item in items if item.get("bbox") in _NO_BOX)
 
 
 def _unmark_masks(items: list[dict[str, Any]], file: Path, problems: Problems) -> None:
@@ -148,9 +150,9 @@ def _categories(listed: list[dict[str, Any]], items: list[dict[str, Any]]) -> di
 
 def _object(item: dict[str, Any], names: dict[str, str], line: int | None) -> Object:
     name, area = names[id_text(item["category_id"])], float(item.get("area") or 0)
-    if item.keys() <= _PLAIN_KEYS and not item.get("iscrowd"):  # most of a million are so
-        return Object(*_box(item), name, line, False, False, area)
     box, attributes = _box(item), item.get("attributes")
+    if _PLAIN_KEYS.issuperset(item) and not item.get("iscrowd"):  # most of a million are so
+        return Object._make((*box, name, line, False, False, area))
     attributes = attributes if isinstance(attributes, dict) else {}
     if not (item.get("segmentation") or "" in item):  # an outline is turned already
         box = turned(box, float(attributes.get("rotation") or 0))
@@ -159,11 +161,11 @@ def _object(item: dict[str, Any], names: dict[str, str], line: int | None) -> Ob
 
 
 def _box(item: dict[str, Any]) -> Box:
-    if not _has_box(item):
+    if (values := item.get("bbox")) in _NO_BOX:
         if not item.keys() & {"bbox", "segmentation", "keypoints"}:
             raise KeyError("bbox")
         return around_outline(item.get("segmentation"))
-    if not isinstance(values := item["bbox"], list):
+    if not isinstance(values, list):
         raise TypeError("bbox")
     if len(values) == 8:
         return enclosing([*map(float, values)])

@@ -111,6 +111,8 @@ def _table(file: Path) -> tuple[Columns, int, Iterator[Row]]:
         return csv_columns.WITHOUT_HEADER[6], 6, rows
     for n, (line, cells, _) in enumerate(top):
         if Path(cells[0]).suffix.lower() in SUFFIXES:
+            if not any(cell for title in top[:n] for cell in title.cells[1:]):
+                del top[:n]
             break
         if sum(map(bool, cells)) > 1 and _is_text(cells) and csv_columns.is_header(cells):
             try:
@@ -170,7 +172,8 @@ def _boxes(cells: list[str], form: Form | OpenForm, delimiter: str) -> list[Box]
         if all(len(group) == 2 for group in groups):  # a list of points
             groups = [[*itertools.chain(*groups)]]
         if any(len(group) != 4 for group in groups):
-            raise ValueError(f"expected 4 numbers for each box, not {cells[0]!r:.60}")
+            hint = "four corners need the columns x1,y1 to x4,y4"
+            raise ValueError(f"expected 4 numbers for each box, not {cells[0]!r:.60}; {hint}")
     else:
         groups = [cells if len(cells) == 4 else [cell for cell in cells if cell]]
         for cell in cells:
@@ -212,4 +215,7 @@ def _with_splits(
         message = f"the column {heading} is not used; it holds none of train, val and test"
         problems.add(NOT_USED, file, message)
         return list(images.values())
+    for (_, value), image in images.items():
+        if splits[value] == UNSPLIT and value.lower() not in ("", "unassigned"):
+            raise FileError(file, f"the {heading} {value!r} is not train, val or test", image.line)
     return [image._replace(split=splits[value]) for (_, value), image in images.items()]

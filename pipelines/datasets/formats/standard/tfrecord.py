@@ -15,7 +15,8 @@ from kdet.pipelines.datasets.formats.shared import embedded
 from kdet.pipelines.datasets.formats.shared.objects import MARKS, class_name, marks, plain
 from kdet.pipelines.datasets.problems import NOT_USED, Problems
 from kdet.pipelines.datasets.records import Annotations, Entry, Object, Part, stated_size
-from kdet.storage.paths import is_visible, visible_files
+from kdet.pipelines.images.pillow_files import SUFFIXES
+from kdet.storage.paths import content_of, visible_files
 from kdet.storage.reading import MAX_YAML_BYTES, FileError, read_text, reading
 
 _NAME = re.compile(r"\.(tf)?rec(ord)?s?(-\d+(-of-\d+)?)?(\.gz)?$", re.IGNORECASE)
@@ -31,8 +32,10 @@ def find(path: Path) -> list[Path]:
     inner = layout.annotation_folders(path, "records", "tfrecords")
     files = []
     for folder in (path, *inner):
-        files += [folder / name for name in sorted(filter(_NAME.search, os.listdir(folder)))]
-    return [file for file in files if is_visible(file.name) and file.is_file()]
+        kinds = content_of(folder).files.items()
+        names = (name for suffix, own in kinds if suffix not in SUFFIXES for name in own)
+        files += [folder / name for name in sorted(filter(_NAME.search, names))]
+    return [file for file in files if file.is_file()]
 
 
 def read(path: Path, problems: Problems) -> Annotations:

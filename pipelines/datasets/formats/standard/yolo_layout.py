@@ -1,5 +1,6 @@
 """The images of a YOLO dataset: from a data.yaml, a Darknet .data file or folders."""
 
+import heapq
 import os
 import re
 from collections import defaultdict
@@ -34,7 +35,7 @@ from kdet.pipelines.datasets.formats.standard.yolo_settings import (
 from kdet.pipelines.datasets.problems import NOT_USED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT
 from kdet.pipelines.images.pillow_files import SUFFIXES, find_images
-from kdet.storage.paths import visible_files
+from kdet.storage.paths import content_of, visible_files
 from kdet.storage.reading import FileError, numbered_lines, reading
 
 _SPLIT_KEYS = ("train", "training", "val", "valid", "validation", "test", "testing")
@@ -142,8 +143,9 @@ def _near(root: Path) -> list[Path]:
 
 
 def _sample_images(folder: Path) -> list[Path]:
-    names = os.listdir(folder) if os.access(folder, os.R_OK) else []
-    return [Path(n) for n in sorted(names)[:2000] if os.path.splitext(n)[1].lower() in SUFFIXES]
+    kinds = content_of(folder).files.items()
+    names = (name for suffix, own in kinds if suffix in SUFFIXES for name in own)
+    return [Path(name) for name in heapq.nsmallest(2000, names)]
 
 
 def _listed(file: Path, roots: list[Path]) -> list[Path]:
@@ -151,7 +153,7 @@ def _listed(file: Path, roots: list[Path]) -> list[Path]:
     folders = list(dict.fromkeys([file.parent, *roots, roots[-1] / "images"]))
     paths = ImageFinder().find_all(names, folders)
     if not any(map(os.path.exists, paths.values())):  # as CVAT exports labels without images
-        labels = {name: os.path.splitext(name)[0] + ".txt" for name in names}
+        labels = {name: os.path.splitext(_in_labels(name))[0] + ".txt" for name in names}
         found = ImageFinder().find_all(labels.values(), folders)
         for name, label in labels.items():
             if found[label].suffix == ".txt" and os.path.exists(found[label]):
@@ -161,10 +163,11 @@ def _listed(file: Path, roots: list[Path]) -> list[Path]:
 
 def _labels_for(entry: str, roots: list[Path]) -> Path | None:
     """The folder with the labels of a split whose folder of images is absent or empty."""
-    parts = ["labels" if part == "images" else part for part in path_parts(entry)]
-    if len(parts) > 1 and parts[-1] == "labels":  # a plain labels/ is not valid/labels/
-        return locate(parts[-2], roots) and locate("/".join(parts), roots)
-    return locate("/".join(parts), roots)
+    return locate(_in_labels(entry), roots)
+
+
+def _in_labels(path: str) -> str:
+    return "/".join("labels" if part == "images" else part for part in path_parts(path))
 
 
 def _stand_ins(labels: Path | None) -> list[Path]:
@@ -176,16 +179,9 @@ def _stand_ins(labels: Path | None) -> list[Path]:
 
 def _by_folder(root: Path, class_names: Sequence[str], problems: Problems) -> dict[str, list[Path]]:
     """The images of each folder that has labels or a usual name, in the split of that name."""
-    folders = defaultdict(list)
-    for image in find_images(root) or _stand_ins(root):
-        folders[image.parent].append(image)
-    used = {}
-    for folder, images in folders.items():
-        inner = folder.relative_to(root)
-        usual = all(top.lower() in (*SPLIT_WORDS, *IMAGE_FOLDERS) for top in inner.parts[:1])
-        labelled = any(visible_files(place, {".txt"}, depth=0) for place in label_folders(folder))
-        if labelled or (usual and inner.parts):  # others hold masks or drawn copies
-            used[inner] = images
+    used = _usable_folders(root, find_images(root))
+    if not any(_has_labels(root / inner) for inner in used):
+        used = _usable_folders(root, _stand_ins(root)) or used
     splits: dict[str, list[Path]] = defaultdict(list)
     named = path_splits(used, class_names)
     for inner, images in used.items():
@@ -194,3 +190,21 @@ def _by_folder(root: Path, class_names: Sequence[str], problems: Problems) -> di
         for image in splits.pop(UNSPLIT, []):
             problems.add(NOT_USED, image, "not used; the split folders are")
     return splits
+
+
+def _usable_folders(root: Path, images: list[Path]) -> dict[Path, list[Path]]:
+    """By their paths within `root`. The others hold masks or drawn copies."""
+    folders = defaultdict(list)
+    for image in images:
+        folders[image.parent].append(image)
+    used = {}
+    for folder, own in folders.items():
+        inner = folder.relative_to(root)
+        is_usual = bool(inner.parts) and inner.parts[0].lower() in (*SPLIT_WORDS, *IMAGE_FOLDERS)
+        if is_usual or _has_labels(folder):
+            used[inner] = own
+    return used
+
+
+def _has_labels(images: Path) -> bool:
+    return any(visible_files(place, {".txt"}, depth=0) for place in label_folders(images))

@@ -191,7 +191,7 @@ def locate(entry: str, roots: list[Path]) -> Path | None:
     if parts[0] == ".." and own.exists():
         return own  # Roboflow writes ../train/images for a folder that is beside the data.yaml
     tails = [parts[n:] for n in range(len(parts))]
-    if parts[-1] == "images" and len(parts) > 1 and split_of(parts[-2]) != UNSPLIT:
+    if parts[-1] in ("images", "labels") and len(parts) > 1 and split_of(parts[-2]) != UNSPLIT:
         tails.pop()  # a plain images/ must not stand in for valid/images/
     places = (root.joinpath(*tail) for tail in tails for root in roots)
     return next(filter(os.path.exists, places), None)

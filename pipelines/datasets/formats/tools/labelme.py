@@ -22,17 +22,21 @@ from kdet.pipelines.datasets.problems import Problems
 from kdet.pipelines.datasets.records import Annotations, Entry, Object, stated_size
 from kdet.pipelines.images.pillow_files import find_images
 from kdet.storage.paths import visible_files
-from kdet.storage.reading import MB, read_json, reading
+from kdet.storage.reading import MB, FileError, read_json, reading
 
 MAX_BYTES = 256 * MB  # a file may hold its image
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 
 
 def find(path: Path) -> list[Path]:
+    if path.is_file():
+        return layout.annotation_files(path, {".json"}, _is_labelme)
     return layout.first_label_file(path, ".json", _is_labelme)
 
 
 def read(path: Path, problems: Problems) -> Annotations:
+    if path.is_file():
+        raise FileError(path, "LabelMe has such a file for each image; pass their folder")
     files = visible_files(path, {".json"})
     # A damaged file is known by its image, and must not leave that image as background.
     stems = {image.with_suffix("") for image in find_images(path)}
