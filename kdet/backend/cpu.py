@@ -7,13 +7,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
 from kdet.backend import depthwise
-
-T = TypeVar("T")
 
 WORTH_COMPILING = 2_000_000  # values; a compilation takes about a second
 
@@ -38,7 +36,7 @@ def is_in_use() -> bool:
     return not tf.config.get_visible_devices("GPU")
 
 
-def fused(function: Callable[[], T], *sizes: int | None) -> T:
+def fused[T](function: Callable[[], T], *sizes: int | None) -> T:
     """Call `function`, which makes many passes over a tensor, and compile it where that pays.
 
     The product of `sizes` is the number of values in that tensor, for one image of a batch.
@@ -52,7 +50,7 @@ def fused(function: Callable[[], T], *sizes: int | None) -> T:
     return tf.function(function, jit_compile=True, autograph=False)()
 
 
-def row_by_row(function: Callable[[Any], T], tables: Any) -> T:
+def row_by_row[T](function: Callable[[Any], T], tables: Any) -> T:
     """`function(tables)`. A CPU takes one row of each at a time, so the work stays in its cache.
 
     The gradient of that loop is slow, so this is for inference.

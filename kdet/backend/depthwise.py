@@ -5,11 +5,11 @@ Both gradients are themselves depthwise convolutions, and those it does fast.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from keras import ops
 
-Tensor: TypeAlias = Any
+type Tensor = Any
 
 
 def convolve(inputs: Tensor, kernel: Tensor, stride: int) -> Tensor:

@@ -115,10 +115,10 @@ def analyse(truths: Sequence[Truth], detections: Sequence[Detections], classes: 
     ranked = np.argsort(-scores, kind="stable")
     ranked = ranked[outcomes[ranked] != Outcome.IGNORED]
     hit = outcomes == Outcome.CORRECT
-    curve = Curve.of(scores[ranked], hit[ranked], objects.sum())
+    curve = Curve.of(scores[ranked], hit[ranked], int(objects.sum()))
     groups = rows_by_label(labels[ranked])
     by_class = (ranked[groups[label]] for label in range(classes))
-    curves = [Curve.of(scores[r], hit[r], n) for r, n in zip(by_class, objects, strict=True)]
+    curves = [Curve.of(scores[r], hit[r], int(n)) for r, n in zip(by_class, objects, strict=True)]
 
     best = curve.best()
     kept = scores >= (best["threshold"] if best else -np.inf)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,10 +32,7 @@ class Detections(NamedTuple):
         return Detections(*(field[rows] for field in self))
 
 
-Table = TypeVar("Table", Truth, Detections)
-
-
-def joined(images: Sequence[Table]) -> tuple[Table, np.ndarray]:
+def joined[Table: (Truth, Detections)](images: Sequence[Table]) -> tuple[Table, np.ndarray]:
     """The rows of all `images`, and the index of each row's image."""
     table = type(images[0])(*map(np.concatenate, zip(*images, strict=True)))
     return table, np.repeat(np.arange(len(images)), [len(image.labels) for image in images])

@@ -27,7 +27,7 @@ def voc_metrics(
 
     totals = np.bincount(truth.labels[truth.ordinary], minlength=len(class_names))
     aps = [
-        _average_precision(hit[rows[label]], total, eleven_point) if total else None
+        _average_precision(hit[rows[label]], int(total), eleven_point) if total else None
         for label, total in enumerate(totals)
     ]
     known = [ap for ap in aps if ap is not None]

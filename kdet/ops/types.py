@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
@@ -10,7 +10,7 @@ from keras import ops
 from kdet.padding import FILL as FILL
 from kdet.padding import PADDING as PADDING
 
-Tensor: TypeAlias = Any  # whichever tensor class the Keras backend uses
+type Tensor = Any  # whichever tensor class the Keras backend uses
 
 ANY_BOX = np.array([0, 0, 1, 1], "float32")  # stands in for an unused box where one needs area
 

@@ -62,8 +62,8 @@ def look_alike_groups(keys: Sequence[str], thumbnails: Sequence[str]) -> list[li
 def _edges(thumbnails: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """The indices of the pictures that have enough texture to compare, and their edges [n, 480]."""
     rows = np.flatnonzero([bool(text) for text in thumbnails])
-    grey = np.frombuffer(b"".join(map(base64.b64decode, thumbnails)), np.uint8)
-    grey = grey.reshape(-1, SIDE, SIDE).astype(np.int16)
+    pixels = np.frombuffer(b"".join(map(base64.b64decode, thumbnails)), np.uint8)
+    grey = pixels.reshape(-1, SIDE, SIDE).astype(np.int16)
     down, across = np.diff(grey, axis=1), np.diff(grey, axis=2)
     textured = (np.abs(np.diff(down, axis=2)) >= 2).mean(axis=(1, 2)) >= MIN_TEXTURE
     steps = np.hstack([side.reshape(-1, SIDE * (SIDE - 1)) for side in (down, across)])

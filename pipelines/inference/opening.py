@@ -3,7 +3,7 @@
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, Union
+from typing import TYPE_CHECKING
 
 from kdet.errors import InputError
 from kdet.pipelines.inference.exports.description import DESCRIPTION, Export, versions
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Model: TypeAlias = Union["Detector", Export]
+type Model = Detector | Export
 
 
 def open_model(model: Model | StrPath) -> Model:

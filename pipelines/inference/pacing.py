@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from queue import SimpleQueue
 from threading import Thread
-from typing import TypeVar
 
 from kdet.errors import InputError
 from kdet.pipelines.inference.sources import Picture
@@ -17,10 +16,8 @@ READERS = min(os.cpu_count() or 1, 8)
 SLOW_SECONDS = 0.01  # an item that took longer to come was waited for, and so will the next be
 PATIENCE_SECONDS = 0.05  # for the item after a quick one
 
-T = TypeVar("T")
 
-
-def paced(items: Iterator[T]) -> Iterator[T | None]:
+def paced[T](items: Iterator[T]) -> Iterator[T | None]:
     """The items, with a None wherever the next one is not at hand.
 
     Only asking tells whether an iterator blocks, so a thread asks, for one item at a time.
@@ -47,14 +44,14 @@ def paced(items: Iterator[T]) -> Iterator[T | None]:
         requests.put(None)
 
 
-def one_by_one(items: Iterator[T]) -> Iterator[T | None]:
+def one_by_one[T](items: Iterator[T]) -> Iterator[T | None]:
     """The items, with a None after each."""
     for item in items:
         yield item
         yield None
 
 
-def read_ahead(
+def read_ahead[T](
     read: Callable[[Picture], Iterable[T]], pictures: Iterable[Picture | None], ahead: int
 ) -> Iterator[T | None]:
     """What `read` gives for each picture, and the pauses. It does not read past a pause."""
@@ -79,7 +76,7 @@ def read_ahead(
         yield from all_but(0)
 
 
-def _answer(items: Iterator[T], requests: SimpleQueue[Future[tuple[T, float]] | None]) -> None:
+def _answer[T](items: Iterator[T], requests: SimpleQueue[Future[tuple[T, float]] | None]) -> None:
     while (answer := requests.get()) is not None:
         start = time.perf_counter()
         try:

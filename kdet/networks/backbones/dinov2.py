@@ -127,7 +127,7 @@ def dinov2(pixels: PixelStatistics = IMAGENET) -> keras.Model:
     """Its one map, "C4", joins blocks 6, 9 and 12. For `freeze`, every three blocks are a stage."""
     images = keras.Input((None, None, 3), name="images")
     x = PatchTokens(name="tokens")(standardized(images, pixels))
-    stages = []
+    stages: list[Tensor] = []
     for number in range(BLOCKS):
         x = TransformerBlock(name=f"blocks-{number}")(x)
         if number % 3 == 2:

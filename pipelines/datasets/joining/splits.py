@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from kdet.pipelines.datasets.dividing import divide
 from kdet.pipelines.datasets.records import UNSPLIT, Entry, Record, id_text
 
 ORDER = ("train", UNSPLIT, "val", "test")
-
-T = TypeVar("T")
 
 
 class Member(NamedTuple):

@@ -73,7 +73,8 @@ class Progress:
             )
         if not self.bar.disable:
             self.bar.set_description_str(self._line(means), refresh=False)
-            done = self.deadline.position.share * self.bar.total if self.deadline else self.done
+            total = self.epochs * self.steps
+            done = self.deadline.position.share * total if self.deadline else self.done
             self.bar.update(done - self.bar.n)
 
     def validated(self, seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from keras import ops
@@ -20,8 +20,6 @@ from kdet.pipelines.training.run_folder import RunFolder, save_as
 from kdet.storage.atomic import replacing
 
 NORM_BATCHES = 16  # of training images, from which the averaged weights get their statistics
-
-T = TypeVar("T")
 
 
 class _GaveUpError(Exception): ...
@@ -61,7 +59,7 @@ class Validation:
     def measure(self, give_up: Callable[[], bool]) -> dict[str, float]:
         """Figures for the history's row, or none if `give_up` turns true."""
 
-        def watched(items: Iterable[T]) -> Iterator[T]:
+        def watched[T](items: Iterable[T]) -> Iterator[T]:
             for item in items:
                 if give_up():
                     raise _GaveUpError
