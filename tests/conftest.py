@@ -1,8 +1,6 @@
 import gc
-import importlib.metadata
 import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -23,14 +21,6 @@ if os.environ.get("KERAS_BACKEND") != "jax":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-elif importlib.metadata.version("jax").startswith("0.10."):
-    import jax
-
-    # The older emitters compile a third faster. TensorFlow's XLA would abort on this flag, so it
-    # is set only while JAX reads its flags.
-    flags = os.environ["XLA_FLAGS"] + " --xla_cpu_use_fusion_emitters=false"
-    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
-        jax.numpy.ones(1) + 1
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -94,7 +94,7 @@ def _as_divided(part: Splits) -> Splits:
 
 
 def _concatenated(parts: list[Splits], divided: str | None) -> Splits:
-    def joined(groups: list[dict[str, list[T]]]) -> dict[str, list[T]]:
+    def joined[T](groups: list[dict[str, list[T]]]) -> dict[str, list[T]]:
         names = (name for name in ORDER if any(name in group for group in groups))
         return {name: [item for group in groups for item in group.get(name, ())] for name in names}
 
