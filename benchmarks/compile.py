@@ -105,7 +105,9 @@ def measure(model: str, task: str, kernels: list[str], limit: float) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", help="default: all")
+    parser.add_argument(
+        "--model", nargs="+", help="MODEL or MODEL:PRESET; default: every `paper` one"
+    )
     parser.add_argument("--task", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--backend", choices=("tensorflow", "jax"), default="tensorflow")
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=KERNELS)
@@ -121,6 +123,7 @@ def main() -> None:
         sys.exit("JAX's CUDA plugin is missing. docs/benchmarks.md says how to install it")
     # A card that is present stays unused, so that every machine compiles the same programs.
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # compiling needs no cuDNN
     os.environ["KERAS_BACKEND"] = "jax"  # for this import, since TensorFlow's is slow and noisy
     from kdet.detectors.catalog import MODELS
 

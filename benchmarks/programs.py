@@ -24,15 +24,14 @@ from kdet.weights import timm
 STEPS_PER_EPOCH = 1000  # it only sets constants in the schedule
 
 
-def paper_model(name: str) -> Detector:
-    """Built as for ImageNet weights, which decide what is frozen. They are not fetched or read."""
+def built(name: str, preset: str) -> Detector:
+    """Built as for pretrained weights, which decide what is frozen. They are not fetched."""
     classes = [str(number) for number in range(CLASSES)]
     with (
         mock.patch("kdet.weights.pretrained.timm") as stub,
-        mock.patch("kdet.factory.load_vgg_dense"),
     ):
         stub.REPOSITORIES = timm.REPOSITORIES
-        return kdet.build(name, classes, precision="mixed_bfloat16")
+        return kdet.build(name, classes, preset, precision="mixed_bfloat16")
 
 
 def add_optimizer(model: Detector) -> None:
@@ -64,8 +63,9 @@ def truth() -> dict[str, np.ndarray]:
 
 
 def tracer(name: str, task: str) -> Callable[[], str]:
-    """Build the model, and give a function that traces its "train" or "predict" program."""
-    model = paper_model(name)
+    """Build MODEL or MODEL:PRESET, and give a function that traces its "train" or "predict"."""
+    name, _, preset = name.partition(":")
+    model = built(name, preset or "paper")
     if task == "train":
         add_optimizer(model)
         arguments = [inputs(model, model.training_sizes()[-1]), truth()]

@@ -21,7 +21,7 @@ from kdet.cli.options import image_size
 @click.option(
     "--preset",
     type=click.Choice(["nano", "small", "paper", "large"]),
-    help="The published network, or a light one for a CPU. [default: paper; small without --data]",
+    help="nano and large are for retinanet. [default: paper, given --model and --data]",
 )
 @click.option("--backbone", metavar="NAME", help="Replaces the preset's; see `kdet models`.")
 @click.option(

@@ -124,12 +124,11 @@ def _retinanet() -> dict[str, Preset]:
         },
     )
     small = presets["small"]
-    light = {"neck": FeaturePyramid(32, "P5"), "head": SharedTowers(depth=1, norm=True)}
     nano = replace(
         small,
-        summary="32 wide, one-layer towers, ATSS",
+        summary="32 wide, two-layer towers, ATSS",
         backbone="mobilenetv3-small",
-        options=small.options | light,
+        options=small.options | {"neck": FeaturePyramid(32, "P5")},
     )
     large = replace(
         small,

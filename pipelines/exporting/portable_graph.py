@@ -68,7 +68,7 @@ def portable_function(model: Detector, thresholds: Thresholds, format: FormatMod
 
 @contextmanager
 def _in_plain_forms(network: keras.Model) -> Iterator[None]:
-    """Keras writes two layers in operations that the runtimes are slow at, or lack in int8."""
+    """Keras writes some layers in operations that the runtimes are slow at, or lack in int8."""
     with ExitStack() as stack:
         for layer in dict.fromkeys(_layers_of(network)):
             if form := _plain_form(layer):
@@ -86,10 +86,21 @@ def _plain_form(layer: layers.Layer) -> Any:
     if type(layer) is layers.UpSampling2D:
         is_usual = (layer.interpolation, layer.data_format) == ("nearest", "channels_last")
         return _upsampled if is_usual else None
+    if type(layer) is layers.Rescaling:
+        return _rescaled if np.ndim(layer.scale) == np.ndim(layer.offset) == 1 else None
     if type(layer) is layers.LayerNormalization:
-        is_usual = np.ravel(layer.axis).tolist() == [-1] and layer.center and layer.scale
-        return _normalised if is_usual and not layer.rms_scaling else None
+        return _normalised if layer.center and layer.scale and not layer.rms_scaling else None
     return None
+
+
+def _rescaled(layer: layers.Rescaling, images: tf.Tensor) -> tf.Tensor:
+    """Row by row, since a runtime would otherwise loop over the three values of each pixel."""
+    height, width, channels = images.shape[1:]
+    scale, offset = (
+        np.resize(v, width * channels).astype("f") for v in (layer.scale, layer.offset)
+    )
+    rows = tf.reshape(images, (-1, height, width * channels))
+    return tf.reshape(rows * scale + offset, (-1, height, width, channels))
 
 
 def _upsampled(layer: layers.UpSampling2D, maps: tf.Tensor) -> tf.Tensor:
@@ -98,6 +109,8 @@ def _upsampled(layer: layers.UpSampling2D, maps: tf.Tensor) -> tf.Tensor:
 
 
 def _normalised(layer: layers.LayerNormalization, maps: tf.Tensor) -> tf.Tensor:
+    if layer.axis != [maps.shape.rank - 1]:
+        return type(layer).call(layer, maps)
     centred = maps - tf.reduce_mean(maps, -1, keepdims=True)
     variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
     return centred * tf.math.rsqrt(variance + layer.epsilon) * layer.gamma.value + layer.beta.value

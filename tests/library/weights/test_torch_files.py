@@ -74,7 +74,7 @@ def test_views_and_types_match_torch(torch, save):
         state[name] = whole.to(getattr(torch, name))[1:].transpose(0, 2)
     path = save(state)
     ours = read_checkpoint(path)
-    assert_same(ours, torch.load(path))
+    assert_same(ours, torch.load(path, weights_only=False))
     assert np.shares_memory(ours["whole"], ours["sliced"])
 
 
@@ -107,7 +107,7 @@ def test_storages_saved_from_a_gpu_are_read(torch, save, monkeypatch):
     monkeypatch.setattr(torch.serialization, "location_tag", lambda _: "cuda:3")
     path = save({"a": torch.randn(3, 2)})
     assert b"cuda:3" in path.read_bytes()
-    assert_same(read_checkpoint(path), torch.load(path, map_location="cpu"))
+    assert_same(read_checkpoint(path), torch.load(path, "cpu", weights_only=False))
 
 
 def test_a_big_endian_archive_matches_torch(torch, tmp_path):
@@ -121,7 +121,7 @@ def test_a_big_endian_archive_matches_torch(torch, tmp_path):
         for name in old.namelist():
             new.writestr(name, changed.get(name, old.read(name)))
     assert_same(read_checkpoint(path), state)
-    assert_same(read_checkpoint(path), torch.load(path))
+    assert_same(read_checkpoint(path), torch.load(path, weights_only=False))
 
 
 def test_no_code_from_the_file_runs(torch, save, tmp_path):

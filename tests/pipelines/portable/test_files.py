@@ -161,8 +161,8 @@ def test_mistakes_give_one_message_and_no_version(model, versions, tmp_path, mon
         (["--format", "litert", "--int8", "--data", tmp_path / "absent"], "absent"),
     ]:
         assert message in refusal(*command, *options)
-    other_classes = write_voc(tmp_path / "data", scenes())
-    assert "class" in refusal(*command, "--format", "litert", "--data", other_classes)
+    only_dogs = ["--data", write_voc(tmp_path / "data", scenes()), "--classes", "dog"]
+    assert "does not have its classes" in refusal(*command, "--format", "litert", *only_dogs)
     searching = kdet.build("fast-rcnn", NAMES, "small", tiny_backbone(), None, 64)
     with pytest.raises(kdet.InputError, match="needs selective search"):
         kdet.export(searching, out, "onnx")
