@@ -48,8 +48,11 @@ def convert_dataset(
 
 def _write(dataset: Dataset, folder: Path, format: str) -> None:
     taken: set[str] = set()
+    chosen = dict(_for_yolo(dataset) if format == "yolo" else dataset.stated)
+    if dataset.is_joined and chosen.get("train") and chosen.get("val"):
+        chosen["train"] = dataset.split("train")  # other trainers would learn the copies of val
     splits = {}
-    for name, records in (_for_yolo(dataset) if format == "yolo" else dataset.stated).items():
+    for name, records in chosen.items():
         splits[name] = {_free_stem(r.path.stem, taken): r for r in _fitted(records, format, name)}
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder, folder) as scratch:
@@ -65,9 +68,7 @@ def _for_yolo(dataset: Dataset) -> dict[str, list[Record]]:
     if dataset.divided not in ("train", UNSPLIT) or not dataset.splits["train"]:
         return dataset.stated
     log.info("YOLO needs a val split, so it is written as kdet divides the set")
-    return {
-        name: dataset.splits[name] for name in ("train", "val", "test") if name in dataset.splits
-    }
+    return dataset.used_splits()
 
 
 def _free_stem(stem: str, taken: set[str]) -> str:

@@ -17,6 +17,7 @@ from kdet.pipelines.datasets.dividing import (
     photo_name,
     short_hash,
 )
+from kdet.pipelines.datasets.joining.overlap import roboflow_originals
 from kdet.pipelines.datasets.joining.request import Request
 from kdet.pipelines.datasets.problems import ONLY_IN_VAL, Problems
 from kdet.pipelines.datasets.records import UNSPLIT, Entry, Record
@@ -44,9 +45,13 @@ class Dataset:
     request: Request = field(default_factory=Request)  # how to read it again
 
     @property
+    def is_joined(self) -> bool:
+        return len(self.request.data) > 1
+
+    @property
     def name(self) -> str:
         """What messages call it."""
-        return " + ".join(self.request.data) if len(self.request.data) > 1 else str(self.path)
+        return " + ".join(self.request.data) if self.is_joined else str(self.path)
 
     def __repr__(self) -> str:
         names = [name for name in ("train", "val", "test") if name in self.splits]
@@ -66,6 +71,11 @@ class Dataset:
             return list(self.splits[name])
         records = _without(self.splits["train"], self.splits["val"])
         return [record for record in records if record.path not in self.roboflow_copies]
+
+    def used_splits(self) -> dict[str, list[Record]]:
+        """Train, val and test, with no set beside the two parts that it is divided into."""
+        names = ("train", "val") if self.divided == "test" else ("train", "val", "test")
+        return {name: self.splits[name] for name in names if name in self.splits}
 
     def with_name_split(self) -> "Dataset":
         """The dataset as the first release's runs saw it.
@@ -120,8 +130,12 @@ class Dataset:
 
 def with_notes(dataset: Dataset) -> Dataset:
     """Note what the splits share or lack, and which Roboflow copies to leave out of training."""
-    _note_shared(dataset.stated, dataset.problems)
-    copies = _note_roboflow_copies(dataset.stated, dataset.problems)
+    splits, originals = dataset.stated, {}
+    if dataset.is_joined:  # each set was divided alone, so a photo may be on both sides
+        splits = dataset.used_splits()
+        originals = roboflow_originals(splits.values())
+    _note_shared(splits, dataset.problems)
+    copies = _note_roboflow_copies(splits, originals, dataset.problems)
     dataset = replace(dataset, roboflow_copies=copies)
     if dataset.splits.get("train") and dataset.splits.get("val"):
         _note_classes_only_in_val(dataset)
@@ -148,22 +162,34 @@ def _note_shared(splits: dict[str, list[Record]], problems: Problems) -> None:
             problems.add(NOT_TRAINED_ON if dropped else SHARED, record.path, message)
 
 
-def _note_roboflow_copies(splits: dict[str, list[Record]], problems: Problems) -> frozenset[Path]:
+def _note_roboflow_copies(
+    splits: dict[str, list[Record]], originals: dict[Path, str], problems: Problems
+) -> frozenset[Path]:
     """Returns the "train" images to leave out. Copies with equal bytes are `_note_shared`'s."""
+
+    def photo_of(record: Record) -> str | None:
+        if ROBOFLOW_MARK in record.path.name:
+            return photo_name(record)
+        return originals.get(record.path)
+
     left_out: frozenset[Path] = frozenset()
     for (name, records), (later, others) in itertools.combinations(splits.items(), 2):
-        photos = {photo_name(r): r.path for r in others if ROBOFLOW_MARK in r.path.name}
+        photos = {photo_of(r): r.path for r in others if photo_of(r) is not None}
         exact = {record.digest for record in others} - {""}
         rest = [record for record in records if record.digest not in exact]
-        copies = [r for r in rest if ROBOFLOW_MARK in r.path.name and photo_name(r) in photos]
+        copies = [record for record in rest if photo_of(record) in photos]
         # If most would go, the names may not tell the photos apart: image_jpg.rf.<hash>.jpg.
         boxed = [sum(len(r.truth.labels) > 0 for r in group) for group in (copies, rest)]
         dropped = (name, later) == ("train", "val") and 2 * boxed[0] <= boxed[1] and boxed[1] > 0
         if dropped:
             left_out = frozenset(record.path for record in copies)
         for record in copies:
-            twin = photos[photo_name(record)]
+            twin = photos[photo_of(record)]
             message = f"this {name} image is a Roboflow copy of the same photo as {twin} in {later}"
+            if record.path in originals:
+                message = (
+                    f"this {name} image is the original of the Roboflow copy {twin} in {later}"
+                )
             if dropped:
                 message += "; it is left out of training"
             problems.add(

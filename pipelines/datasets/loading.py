@@ -21,8 +21,9 @@ from kdet.pipelines.datasets.joining.classes import (
     note_look_alikes,
     with_labels,
 )
+from kdet.pipelines.datasets.joining.overlap import note_repeats
 from kdet.pipelines.datasets.joining.request import Paths, Request
-from kdet.pipelines.datasets.joining.splits import Member, joined_splits
+from kdet.pipelines.datasets.joining.splits import Member, held_out_by_name, joined_splits
 from kdet.pipelines.datasets.problems import NOT_USED, REFUSED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT, Part
 from kdet.pipelines.datasets.scan import scan_images
@@ -88,6 +89,7 @@ def inspect_dataset(data: Data, need_images: bool = True) -> Dataset:
     reader = _Reader(request, need_images, is_alone=len(paths) + len(val_paths) == 1)
     with _without_collection():
         members = [reader.member(path, "train" if val_paths else None) for path in paths]
+        members = held_out_by_name(members, paths)
         format = "+".join(dict.fromkeys(reader.formats))
         members += [reader.member(path, "val") for path in val_paths]
         splits = joined_splits(members, len(reader.names), has_val=bool(val_paths))
@@ -100,6 +102,8 @@ def inspect_dataset(data: Data, need_images: bool = True) -> Dataset:
             val_path=val_paths[0] if val_paths else None,
             request=request,
         )
+        if len(paths) > 1:
+            note_repeats(members, dataset.used_splits(), dataset.problems)
         if request.classes and REFUSED not in reader.problems.by_kind():
             dataset = _with_classes(dataset, request.classes)
         note_look_alikes(dataset.class_names, dataset.name, dataset.problems)

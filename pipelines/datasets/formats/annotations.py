@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kdet.pipelines.datasets.formats.layout import split_of
+from kdet.pipelines.datasets.formats.layout import path_splits, split_of, sure_split
 from kdet.pipelines.datasets.formats.shared.embedded import is_unpacked
 from kdet.pipelines.datasets.formats.standard import yolo
 from kdet.pipelines.datasets.formats.table import FORMATS, recognise
@@ -29,11 +29,13 @@ def read_annotations(
             annotations = yolo.read(path, problems, names)
         else:
             annotations = FORMATS[format].read(path, problems)
-    if annotations.splits.keys() == {UNSPLIT} and format in ("YOLO", "VOC"):
+    if annotations.splits.keys() == {UNSPLIT}:
+        annotations = annotations._replace(splits=_by_image_folders(annotations))
+    if annotations.splits.keys() == {UNSPLIT} and format in ("YOLO", "VOC", "KITTI", "LabelMe"):
         stems = {entry.image.stem for entry in annotations.splits[UNSPLIT].entries}
         for file in (*path.glob("*.txt"), *path.glob("ImageSets/Main/*.txt")):
             if split_of(file.name) != UNSPLIT and file.stem not in stems:
-                where = "ImageSets/Main/" if format == "VOC" else ""
+                where = "" if format == "YOLO" else "ImageSets/Main/"
                 message = f"not used; splits are listed in {where}train.txt and val.txt"
                 problems.add(NOT_USED, file, message)
     test = annotations.splits.get("test")
@@ -43,6 +45,29 @@ def read_annotations(
         if images:
             problems.add(NO_TEST, path, "the test split has no annotations; passed over")
     return format, annotations
+
+
+def _by_image_folders(annotations: Annotations) -> dict[str, Part]:
+    """One file may list train/a.jpg and test/b.jpg. That counts if every image is in a split."""
+    whole = annotations.splits[UNSPLIT]
+    homes = [os.path.dirname(entry.image) for entry in whole.entries]
+    folders = {home: Path(os.path.abspath(home)) for home in set(homes)}
+    if len(folders) < 2:
+        return annotations.splits
+    root = os.path.commonpath(list(folders.values()))
+    inner = {home: folder.relative_to(root) for home, folder in folders.items()}
+    if any(set(map(sure_split, folder.parts)) <= {UNSPLIT} for folder in inner.values()):
+        return annotations.splits
+    named = path_splits(inner.values(), annotations.class_names)
+    present = set(named.values())
+    if UNSPLIT in present or "train" not in present or len(present) < 2:
+        return annotations.splits
+    splits: dict[str, Part] = {
+        name: whole._replace(entries=[]) for name in ("train", "val", "test") if name in present
+    }
+    for entry, home in zip(whole.entries, homes, strict=True):
+        splits[named[inner[home]]].entries.append(entry)
+    return splits
 
 
 def with_distinct_ids(part: Part) -> Part:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from kdet.pipelines.datasets.problems import NOT_USED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT
+from kdet.storage.archives import is_archive
 from kdet.storage.paths import content_of, visible_files
 from kdet.storage.reading import FileError
 
@@ -37,6 +38,28 @@ def split_of(place: str | Path) -> str:
     """The last word in `place` that names a split."""
     words = reversed(_words(str(place)))
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), UNSPLIT)
+
+
+def stated_split(value: object) -> str | None:
+    """The split, if `value` is nothing but the name of one."""
+    word = str(value).strip().lower()
+    return "val" if word == "dev" else SPLIT_WORDS.get(word)
+
+
+def split_of_dataset(path: Path) -> str:
+    """For one split's folder or archive, or for a file or images/ in such a folder."""
+    place = Path(os.path.abspath(path))
+    if place.is_file() and not is_archive(place):
+        place = place.parent
+    if place.name.lower() in IMAGE_FOLDERS + LABEL_FOLDERS:
+        place = place.parent
+    return sure_split(place.name.partition(".")[0])
+
+
+def sure_split(name: str) -> str:
+    """Like `split_of`, but a name that goes on as test_tube does is in no split."""
+    split = split_of(name)
+    return UNSPLIT if split == UNSPLIT or _may_be_a_thing(name, set()) else split
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from kdet.pipelines.datasets.formats.tools import (
     label_studio,
     labelme,
 )
-from kdet.pipelines.datasets.problems import Problems
+from kdet.pipelines.datasets.problems import REFUSED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT, Annotations
 from kdet.pipelines.images.pillow_files import SUFFIXES
 from kdet.storage.archives import is_archive
@@ -104,7 +104,20 @@ def _unknown(path: Path) -> str:
     inner += [str(file) for file in files if is_archive(file)]
     if inner:
         text += f" Pass one or more of these: {listed(inner)}."
+    elif fault := _first_fault(files):
+        text += f" {fault}."
     return f"{text} kdet reads {', '.join(format.description for format in FORMATS.values())}"
+
+
+def _first_fault(files: list[Path]) -> str:
+    """Why the first file with the suffix of a format is not read."""
+    readers = {suffix: format.read for format in FORMATS.values() for suffix in format.suffixes}
+    file = next((file for file in files if file.suffix.lower() in readers), None)
+    problems = Problems()
+    if file:
+        with problems.collecting():
+            readers[file.suffix.lower()](file, problems)
+    return next((str(problem) for problem in problems if problem.kind == REFUSED), "")
 
 
 def _kind(file: Path) -> str:

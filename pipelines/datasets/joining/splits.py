@@ -1,12 +1,17 @@
 """The train, val and test images of one dataset or several, each of which keeps its own split."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from kdet.pipelines.datasets.dividing import divide
+from kdet.pipelines.datasets.formats.layout import split_of_dataset
 from kdet.pipelines.datasets.records import UNSPLIT, Entry, Record, id_text
+
+log = logging.getLogger(__name__)
 
 ORDER = ("train", UNSPLIT, "val", "test")
 
@@ -27,6 +32,26 @@ class Splits(NamedTuple):
     left_out: dict[str, list[Entry]]
 
 
+def held_out_by_name(members: list[Member], paths: Sequence[Path]) -> list[Member]:
+    """Beside a set to train on, pets/valid/ or test.zip is the split that its name says."""
+    named = {}
+    for n, (member, path) in enumerate(zip(members, paths, strict=True)):
+        if member.records.keys() == {UNSPLIT} and split_of_dataset(path) in ("val", "test"):
+            named[n] = split_of_dataset(path)
+    if not any(_is_trainable(member) for n, member in enumerate(members) if n not in named):
+        return members
+    members = list(members)
+    for n, split in named.items():
+        log.info("%s is taken as %s images, by its name", paths[n], split)
+        records, left_out = members[n]
+        members[n] = Member({split: records[UNSPLIT]}, {split: left_out[UNSPLIT]})
+    return members
+
+
+def _is_trainable(member: Member) -> bool:
+    return bool(member.records.get("train") or member.records.get(UNSPLIT))
+
+
 def joined_splits(members: Sequence[Member], classes: int, has_val: bool = False) -> Splits:
     """A set is divided as it would be alone, if it lacks "train" or "val".
 
@@ -34,7 +59,7 @@ def joined_splits(members: Sequence[Member], classes: int, has_val: bool = False
     if that or `has_val` brings validation images for them.
     """
     members = [_in_order(member) for member in members]
-    trainable = [not member.records.keys().isdisjoint(("train", UNSPLIT)) for member in members]
+    trainable = [_is_trainable(member) for member in members]
     held_out = [m for m, is_trainable in zip(members, trainable, strict=True) if not is_trainable]
     has_val |= any(trainable) and any("val" in member.records for member in held_out)
     parts = []

@@ -1,5 +1,6 @@
 """What tools make of COCO, VOC, YOLO and CSV."""
 
+import json
 import math
 import unicodedata
 
@@ -46,6 +47,7 @@ def voc(*objects, start=""):
         (BOX | MASK, (*CAT, "crowd")),
         (BOX | MASK | {"attributes": {"occluded": False}}, CAT),
         ({"bbox": [30, 35, 40, 10], "attributes": {"rotation": 90}}, ("cat", 45, 20, 55, 60)),
+        ({"bbox": [30, 35, 40, 10], "rotation": 90}, ("cat", 45, 20, 55, 60)),
     ],
 )
 def test_coco_annotations(item, expected, tmp_path):
@@ -119,6 +121,15 @@ def test_xml_in_the_encoding_that_it_declares(encoding, tmp_path):
     assert boxes_of(load_dataset(tmp_path)) == [("犬", *CAT[1:])]
 
 
+@pytest.mark.parametrize(
+    ("declared", "real", "name"), [("GB2312", "gbk", "貓"), ("Shift_JIS", "cp932", "犬①")]
+)
+def test_xml_in_the_larger_encoding_that_windows_writes(declared, real, name, tmp_path):
+    text = f"<?xml version='1.0' encoding='{declared}'?>" + voc(voc_object(name, 11, 21, 50, 60))
+    (write_files(tmp_path, {}) / "a.xml").write_bytes(text.encode(real))
+    assert boxes_of(load_dataset(tmp_path)) == [(name, *CAT[1:])]
+
+
 def test_tfrecord_marks_and_missing_images(tmp_path):
     import tensorflow as tf
 
@@ -142,11 +153,29 @@ def test_tfrecord_marks_and_missing_images(tmp_path):
         "0 17 .3 .5 .4 .5",
         f"{ROW} .9 .9 2 0 0 0",
         f"{ROW} .9 .9 1",
+        f"{ROW} .2 .4 1 0 0 0",
+        f"{ROW} .91 17",
+        f"{ROW} .91 1",
         "0 .15 .25 .5 .3 .45 .75 .1 .7 4",
     ],
 )
 def test_yolo_rows_with_a_track_id_or_keypoints(row, tmp_path):
     assert read(tmp_path, {"classes.txt": "cat", "a.txt": row}) == [CAT]
+
+
+def test_yolo_rows_in_doubt_go_by_the_other_rows(tmp_path):
+    doubtful = "0 .1 .25 .5 .25 .5 .75 0 .75 .1 1"
+    files = {"classes.txt": "cat", "a.txt": f"{doubtful}\n0 .1 .25 .5 .3 .2 .75"}
+    assert read(tmp_path, files) == [("cat", 0, 20, 50, 80), CAT]
+    files["a.txt"] = f"{ROW} 0 0 0 0 0 0\n0 .5 .5 .2 .2 .5 .5 2 .5 .6 2"
+    assert read(tmp_path, files) == [CAT, ("cat", 40, 32, 60, 48)]
+
+
+def test_long_rows_of_other_formats_are_not_kittis(tmp_path):
+    polygon = "\ufeff0" + " 0.1 0.25 0.5 0.75" * 4
+    assert read(tmp_path / "a", {"classes.txt": "cat", "a.txt": polygon}) == [CAT]
+    boxes = "".join(f" {n},1,50,60,0" for n in range(15))
+    assert len(read(tmp_path / "b", {"_annotations.txt": "a.jpg" + boxes})) == 15
 
 
 def test_yolo_keypoints_need_their_shape(tmp_path):
@@ -215,6 +244,13 @@ def test_unicode_forms_are_one_class_and_cases_are_not(tmp_path, caplog):
         'image,class,bbox_xyxy\na.jpg,cat,"[[10, 20, 50, 60]]"',
         "image;class;bbox\na.jpg;cat;[10, 20, 40, 40]",
         "Pets, as of May\n\nimage;class;xmin;ymin;xmax;ymax\na.jpg;cat;0,1;0,25;0,5;0,75",
+        "Image,Label\nimage,class,xmin,ymin,xmax,ymax\na.jpg,cat,10,20,50,60",
+        "Image,Label,Left (px),Top (px),Width (px),Height (px)\na.jpg,cat,10,20,40,40",
+        "image,label,xmin_norm,ymin_norm,xmax_norm,ymax_norm\na.jpg,cat,.1,.25,.5,.75",
+        "image,width,height,class,xmin,ymin,bw,bh\na.jpg,100,80,cat,10,20,40,40",
+        "image,class,class_name,xmin,ymin,xmax,ymax\na.jpg,0,cat,10,20,50,60\na.jpg" + ",NA" * 6,
+        "image,class,xtl,ytl,xtr,ytr,xbr,ybr,xbl,ybl\na.jpg,cat,15,20,50,25,45,60,10,55",
+        "image,class,box_x1,box_y1,box_x2,box_y2,box_x3,box_y3\na.jpg,cat,15,20,50,25,10,60",
         "Pets\na.jpg,10,20,50,60,cat",
         "Pets\nimage\tclass\txmin\tymin\txmax\tymax\na.jpg\tcat\t10\t20\t50\t60",
     ],
@@ -250,6 +286,9 @@ def test_csv_columns_in_any_order_give_the_same_boxes(tmp_path):
         ("photo_no,xmin,ymin,xmax,ymax\na.jpg,1,1,9,9", "name it filename"),
         ("image,bbox,split\na.jpg,1 1 9 9,val\na.jpg,,holdout", "line 3: the split 'holdout'"),
         ("image,bbox\na.jpg,1 1 9", "line 2: expected 4 numbers"),
+        ("image,bbox,rotation\na.jpg,1 1 9 9,30", "needs a stated form. The heading bbox_xywh"),
+        ("image,cx,cy,w,h,rotation\na.jpg,.5,.5,.2,.1,30", "must be in pixels"),
+        ("image,class,a,b,c,d\na.jpg,cat,1,1,9,9", "1 .csv file.*line 1: .*name them xmin"),
     ],
 )
 def test_csv_that_leaves_the_meaning_open(table, message, tmp_path):
@@ -273,3 +312,58 @@ def test_a_split_column(tmp_path, caplog):
     dataset = load_dataset(write_files(tmp_path, files, [f"{stem}.jpg" for stem in splits]))
     assert [stems_of(dataset, s) for s in ("train", "val", "test")] == [["a", "d"], ["b"], ["c"]]
     assert "line 6: e.jpg is not used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("heading", "first", "second"),
+    [("phase", "train", "test"), ("type", "Training", "Testing"), ("is_test", "False", "True")],
+)
+def test_a_split_column_under_another_heading(heading, first, second, tmp_path):
+    table = f"image,xmin,ymin,xmax,ymax,{heading}\na.jpg,1,1,9,9,{first}\nb.jpg,1,1,9,9,{second}"
+    dataset = load_dataset(write_files(tmp_path, {"labels.csv": table}, ["a.jpg", "b.jpg"]))
+    assert [stems_of(dataset, split) for split in ("all", "test")] == [["a"], ["b"]]
+    assert dataset.class_names == ["object"]
+
+
+def test_json_that_states_each_images_split(tmp_path):
+    splits = {"a.jpg": "train", "b.jpg": "test"}
+    coco = coco_document(BOX, BOX | {"image_id": 2})
+    coco["images"] = [
+        {"id": n, "file_name": name, "split": splits[name]} for n, name in enumerate(splits, 1)
+    ]
+    rows = ({"file_name": n, "split": s, "objects": [BOX]} for n, s in splits.items())
+    region = {"points": [[1, 1], [9, 1], [9, 9]], "original_width": 100}
+    tasks = [{"image": name, "split": s, "label": [region]} for name, s in splits.items()]
+    files = {
+        "coco.json": coco,
+        "metadata.jsonl": "\n".join(map(json.dumps, rows)),
+        "ls.json": tasks,
+    }
+    write_files(tmp_path, files, splits)
+    for file in files:
+        dataset = load_dataset(tmp_path / file)
+        assert [stems_of(dataset, split) for split in ("all", "test")] == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize(
+    ("folders", "stated"),
+    [
+        (("train", "test"), ["train", "test"]),
+        (("train", "test_tube"), ["all"]),
+        (("train", "test", "more"), ["all"]),
+    ],
+)
+def test_one_file_that_lists_images_in_split_folders(folders, stated, tmp_path):
+    images = [f"images/{folder}/{folder}.jpg" for folder in folders]
+    table = "".join(f"{image},1,1,9,9,cat\n" for image in images)
+    assert list(load_dataset(write_files(tmp_path, {"labels.csv": table}, images)).stated) == stated
+
+
+def test_csv_rotation_and_doubtful_columns(tmp_path, caplog):
+    table = "image,class,cx,cy,w,h,{}\na.jpg,{},50,40,40,10,90"
+    files = {"labels.csv": table.format("rotation", "cat")}
+    assert read(tmp_path, files) == [("cat", 45, 20, 55, 60)]
+    assert "not used" not in caplog.text
+    assert read(tmp_path, {"labels.csv": table.format("angle", "NaN")}) == [("NaN", 30, 35, 70, 45)]
+    assert "the column angle is not used" in caplog.text
+    assert "line 2: 'NaN' is read as the name of a class" in caplog.text

@@ -1,8 +1,12 @@
 """Several datasets at once, and choosing classes."""
 
 import json
+import re
+import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import kdet
 from kdet import InputError, load_dataset
@@ -58,6 +62,60 @@ def test_a_copy_of_one_sets_val_image_is_not_trained_on(tmp_path):
     a = write_voc(tmp_path / "a", scenes())
     b = write_coco(tmp_path / "b", {"train": scenes()["val"], "val": scenes(1)["val"]})
     assert not any(r.path.stem.startswith("val") for r in load_dataset([a, b]).split("train"))
+
+
+def test_the_folders_or_archives_of_splits_are_those_splits(tmp_path):
+    train, val, test = (table(tmp_path / name, ["a"]) for name in ("train", "valid", "test"))
+    zipped = shutil.make_archive(tmp_path / "pets_val", "zip", val)
+    for paths in ([train, val, test], [test / "labels.csv", zipped, train]):
+        dataset = load_dataset(paths)
+        folders = [{stem[:-1] for stem in stems_of(dataset, s)} for s in ("train", "val", "test")]
+        assert folders == [{"train"}, {"valid"}, {"test"}]
+    assert load_dataset([train, table(tmp_path / "test_tubes", ["a"])]).divided == "all"
+    assert load_dataset([val, test]).divided == "all"
+
+
+def photos(root, name, seed=0, size=256):
+    """A CSV dataset of 20 photos. `name` is a pattern for their file names."""
+    rng, names = np.random.default_rng(seed), [name.format(n) for n in range(20)]
+    write(root / "labels.csv", "".join(f"{name},1,1,9,9,a\n" for name in names))
+    for name in names:
+        pixels = rng.integers(0, 256, (16, 16), "uint8")
+        Image.fromarray(pixels).resize((size, size)).save(root / name)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "size"),
+    [
+        ("cat {}.jpg", "copy {}.jpg", 256),
+        ("cat {}.jpg", "cat-{}_jpg.rf.0a1b.jpg", 384),
+    ],
+)
+def test_sets_with_the_same_photos_do_not_train_on_val(first, second, size, tmp_path):
+    def numbers(records):
+        return {re.search(r"\d+", record.path.name)[0] for record in records}
+
+    paths = [photos(tmp_path / "a", first), photos(tmp_path / "b", second, size=size)]
+    dataset = load_dataset(paths)
+    assert numbers(dataset.splits["train"]) & numbers(dataset.splits["val"])
+    assert not numbers(dataset.split("train")) & numbers(dataset.split("val"))
+    assert any("left out of training" in problem.message for problem in dataset.problems)
+    assert any("count twice" in problem.kind for problem in dataset.problems) == (size == 256)
+    written = load_dataset(kdet.convert_dataset(dataset, tmp_path / "c", "yolo"))
+    assert numbers(written.stated["train"]) == numbers(dataset.split("train"))
+
+
+def test_unrelated_photos_are_not_roboflows_originals_by_name_alone(tmp_path):
+    a, b = photos(tmp_path / "a", "{}.jpg"), photos(tmp_path / "b", "{}_jpg.rf.0a1b.jpg", seed=1)
+    dataset = load_dataset([a, b])
+    assert (len(dataset.split("train")), dataset.problems) == (32, [])
+
+
+def test_yolo_labels_that_borrow_class_names_say_so(tmp_path, caplog):
+    nameless = write_files(tmp_path / "b", {"a.txt": "1 .5 .5 .2 .2"})
+    load_dataset([table(tmp_path / "a", ["cat", "dog"]), nameless])
+    assert "takes the other data's: 0 is 'cat', 1 is 'dog'" in caplog.text
 
 
 def test_commands_take_several(tmp_path):

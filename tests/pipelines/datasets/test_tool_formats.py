@@ -8,6 +8,9 @@ import sys
 import pytest
 
 from kdet import InputError, load_dataset
+from kdet.pipelines.datasets.formats.shared.listings import Listed, Listing, read_listings
+from kdet.pipelines.datasets.formats.table import FORMATS, Format
+from kdet.pipelines.datasets.records import Object
 from tests.helpers.datasets import assert_holds, boxes_of, move, scenes, stems_of, write_files
 from tests.helpers.tool_exports import EXPORTS, write_hugging_face, write_kitti, write_parquet
 
@@ -65,6 +68,10 @@ def test_hugging_face_rows_in_other_forms(tmp_path):
     assert dataset.class_names == ["2", "10"]
     assert boxes_of(dataset) == [("10", 60, 20, 90, 70), ("2", 5, 5, 9, 9, "crowd")]
     assert "two corners, which alone fits" in dataset.problems[0].message
+    write_files(tmp_path, {"metadata.jsonl": rows.replace("label", "class_id")}, [])
+    assert load_dataset(tmp_path).class_names == ["2", "10"]
+    write_files(tmp_path, {"metadata.jsonl": rows.replace("label", "animal")}, [])
+    assert "every box has the class 'object'" in load_dataset(tmp_path).problems[0].message
     root = write_hugging_face(tmp_path / "set", scenes())
     write_files(root, {"val/metadata.jsonl": '\n{"file_name": "val.0.jpg", "text": "a cat"}'}, [])
     with pytest.raises(InputError, match=r'metadata\.jsonl, line 2: .*no "bbox"'):
@@ -88,6 +95,16 @@ def test_labelme_shapes_groups_and_embedded_images(tmp_path):
     assert boxes_of(dataset) == expected
     assert [p.message for p in dataset.problems] == ["the point 'nose' has no box; passed over"]
     assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
+
+
+def test_labelmes_ignore_label_is_no_class(tmp_path):
+    shapes = [
+        {"label": label, "points": [[n, 1], [9, 9]], "shape_type": "rectangle"}
+        for n, label in enumerate(("a", "__ignore__"))
+    ]
+    dataset = load_dataset(write_files(tmp_path, {"a.json": {"shapes": shapes}}))
+    assert boxes_of(dataset) == [("a", 0, 1, 9, 9), ("a", 1, 1, 9, 9, "crowd")]
+    assert dataset.class_names == ["a"]
 
 
 def test_cvat_shapes_and_tracks(tmp_path):
@@ -136,6 +153,38 @@ def test_label_studio_tasks(tmp_path):
     minimal = [{"image": address, "label": [polygon | size]}]
     write_files(tmp_path, {"project.json": minimal}, [])
     assert boxes_of(load_dataset(tmp_path / "project.json")) == [("b", 10, 8, 30, 40)]
+
+
+def test_label_studios_minimal_export_has_a_row_for_each_annotation(tmp_path):
+    def row(x, updated):
+        region = {"x": x, "y": 25, "width": 40, "height": 50, "original_width": 100}
+        return {"image": "a.jpg", "label": [region | {"labels": ["a"]}], "updated_at": updated}
+
+    rows = [row(10, "2024-02"), row(12, "2024-01")]
+    rows += [{"image": "b.jpg", "annotation_id": 3}, {"image": "c.jpg"}]
+    dataset = load_dataset(write_files(tmp_path, {"p.json": rows}, ["a.jpg", "b.jpg", "c.jpg"]))
+    assert boxes_of(dataset) == [("a", 10, 20, 50, 60)]
+    assert stems_of(dataset, "all") == ["a", "b"]
+
+
+def test_keras_yolo_with_one_file_of_classes_for_all_splits(tmp_path):
+    files = {"_classes.txt": "cat", "train/_annotations.txt": "a.jpg 1,1,9,9,0"}
+    assert load_dataset(write_files(tmp_path, files, ["train/a.jpg"])).class_names == ["cat"]
+
+
+def test_a_new_format_needs_only_a_row_of_the_table(tmp_path, monkeypatch):
+    def find(path):
+        return list(path.glob("*.boxes"))
+
+    def parse(file, problems):
+        return Listing([Listed(file.read_text(), [Object(1, 1, 9, 9, "a")])])
+
+    def read(path, problems):
+        return read_listings(find(path), path, parse, problems)
+
+    monkeypatch.setitem(FORMATS, "Boxes", Format(find, read, "boxes"))
+    dataset = load_dataset(write_files(tmp_path, {"pets.boxes": "a.jpg"}))
+    assert (dataset.format, boxes_of(dataset)) == ("Boxes", [("a", 1, 1, 9, 9)])
 
 
 def test_createml_with_a_file_for_each_image(tmp_path):

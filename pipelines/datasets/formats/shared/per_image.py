@@ -16,7 +16,15 @@ from kdet.pipelines.datasets.formats.layout import (
     subfolder,
 )
 from kdet.pipelines.datasets.problems import NOT_USED, UNLABELLED, Problems
-from kdet.pipelines.datasets.records import UNSPLIT, Annotations, Entry, Object, Part, ids_from_zero
+from kdet.pipelines.datasets.records import (
+    MAX_BOXES,
+    UNSPLIT,
+    Annotations,
+    Entry,
+    Object,
+    Part,
+    ids_from_zero,
+)
 from kdet.pipelines.images.pillow_files import SUFFIXES, find_images
 from kdet.storage.paths import visible_files
 from kdet.storage.reading import numbered_lines
@@ -48,6 +56,21 @@ def annotations_of(
     if set(order) >= set(names):
         names = list(dict.fromkeys(order))
     return Annotations(names, {name: Part(e, ids_from_zero(names)) for name, e in splits.items()})
+
+
+def with_ignored_regions(splits: dict[str, list[Entry]], label: str) -> dict[str, list[Entry]]:
+    """Each box of the class `label`, in any case, becomes a crowd of every other class."""
+    used = {item.name for entries in splits.values() for e in entries for item in e.objects}
+    names = sorted(name for name in used if name.lower() != label)
+
+    def changed(entry: Entry) -> Entry:
+        objects = [item for item in entry.objects if item.name.lower() != label]
+        for region in entry.objects:
+            if region.name.lower() == label and len(objects) <= MAX_BOXES:  # more are refused
+                objects += [region._replace(name=name, crowd=True) for name in names]
+        return entry._replace(objects=objects)
+
+    return {name: [*map(changed, entries)] for name, entries in splits.items()}
 
 
 def _key(path: Path, root: Path) -> str:

@@ -9,6 +9,8 @@ from xml.parsers import expat
 from kdet.storage.reading import FileError, reading
 
 _DECLARATION = re.compile(rb"""<\?xml[^>]*?encoding\s*=\s*["']([\w.-]+)""")
+# Windows programs declare these, and write the larger sets that include them.
+_SUPERSETS = {"gb2312": "gbk", "shift_jis": "cp932", "euc-kr": "cp949"}
 
 
 class Tree(NamedTuple):
@@ -31,8 +33,11 @@ def parse_xml(path: Path, data: bytes, kind: str, root_tag: str) -> Tree:
     parser.CharacterDataHandler, parser.EntityDeclHandler = builder.data, refuse
     with reading(path, kind, expat.ExpatError, LookupError):
         declared = _DECLARATION.match(data)  # expat itself knows no multi-byte encoding but UTF
+        encoding = declared[1].decode().lower() if declared else ""
         try:
-            parser.Parse(data.decode(declared[1].decode()) if declared else data, True)
+            parser.Parse(
+                data.decode(_SUPERSETS.get(encoding, encoding)) if declared else data, True
+            )
         except expat.ExpatError as error:
             is_token = error.code == expat.errors.codes[expat.errors.XML_ERROR_INVALID_TOKEN]
             if is_token and not declared:

@@ -50,14 +50,21 @@ def find(path: Path) -> list[Path]:
 
 
 def read(path: Path, problems: Problems) -> Annotations:
-    splits = {}
-    for name, file in layout.file_per_split(find(path) or [path], path, problems).items():
+    splits: dict[str, Part] = {}
+    files = layout.file_per_split(find(path) or [path], path, problems)
+    for name, file in files.items():
         with problems.collecting():
-            splits[name] = _read_file(file, name, problems)
+            part, stated = _read_file(file, name, problems)
+            if len(files) == 1 and stated and all(stated):
+                for entry, split in zip(part.entries, stated, strict=True):
+                    splits.setdefault(str(split), Part([], part.categories)).entries.append(entry)
+            else:
+                splits[name] = part
     return Annotations.from_categories(splits)
 
 
-def _read_file(file: Path, split: str, problems: Problems) -> Part:
+def _read_file(file: Path, split: str, problems: Problems) -> tuple[Part, list[str | None]]:
+    """The file's images, and the split that each states, if any."""
     data = _without_outlines(read_bytes(file))
     with reading(file, "JSON"):
         document = json.loads(data)
@@ -91,7 +98,7 @@ def _read_file(file: Path, split: str, problems: Problems) -> Part:
         for image, name, line in zip(images, files, lines, strict=True):
             key, size = image["id"], stated_size(image.get("height"), image.get("width"))
             entries.append(Entry(paths[name], key, file, objects[id_text(key)], size, line))
-    return Part(entries, categories)
+    return Part(entries, categories), [layout.stated_split(image.get("split")) for image in images]
 
 
 def _without_outlines(data: bytes) -> bytes:
@@ -155,7 +162,7 @@ def _object(item: dict[str, Any], names: dict[str, str], line: int | None) -> Ob
         return Object._make((*box, name, line, False, False, area))
     attributes = attributes if isinstance(attributes, dict) else {}
     if not (item.get("segmentation") or "" in item):  # an outline is turned already
-        box = turned(box, float(attributes.get("rotation") or 0))
+        box = turned(box, float(attributes.get("rotation") or item.get("rotation") or 0))
     crowd, difficult = map(any, zip(marks(item), marks(attributes), strict=True))
     return Object(*box, name, line, crowd, difficult, area)
 

@@ -14,20 +14,28 @@ from kdet.pipelines.datasets.formats.shared.box_forms import (
 )
 from kdet.pipelines.datasets.formats.shared.objects import MARKS, plain
 
-# Each column's headings, the likeliest first, as `plain` gives them.
+# Columns of yes and no, and the split that each answer means.
+SPLIT_FLAGS = {
+    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("val", "train")),
+    "istest": ("test", "train"),
+    **dict.fromkeys(("istrain", "istraining"), ("train", "val")),
+}
+# Each column's headings, the likeliest first, as `heading_of` gives them.
 _HEADINGS = {
     "image": (
         *("filename", "imagepath", "filepath", "path", "image", "imagename", "file", "imageid"),
         *("imagefile", "imagefilename", "imgpath", "imgname", "img", "imgid", "fname", "frame"),
     ),
     "class": (
-        *("class", "classname", "label", "labelname", "category", "name", "categoryname"),
+        *("classname", "labelname", "categoryname", "class", "label", "category", "name"),
         *("labels", "classes", "species", "tag", "object", "type", "cls"),
         *("classid", "categoryid", "labelid"),
     ),
     "height": ("imageheight", "imgheight", "imgh", "height"),
     "width": ("imagewidth", "imgwidth", "imgw", "width"),
-    "split": ("split", "subset", "set", "datasplit", "mluse", "partition", "isvalid"),
+    "split": ("split", "subset", "set", "datasplit", "mluse", "partition", *SPLIT_FLAGS),
+    "rotation": ("rotation",),
+    "angle": ("angle", "theta"),
 }
 # Pairs of headings. Any of them may also start with box or bbox.
 _FIRST_CORNERS = (
@@ -42,7 +50,9 @@ _CENTRES = (
     *(("cx", "cy"), ("xc", "yc"), ("xcenter", "ycenter"), ("centerx", "centery")),
     *(("xcentre", "ycentre"), ("centrex", "centrey")),
 )
-_SIZES = (("w", "h"), ("width", "height"))
+_SIZES = (("w", "h"), ("bw", "bh"), ("width", "height"))
+_NAMED_CORNERS = (("tl", "tr", "br", "bl"), ("topleft", "topright", "bottomright", "bottomleft"))
+_UNIT = re.compile(r"(?<=\w)[\W_]+(px|pixels?|norm|normali[sz]ed)\W*$", re.IGNORECASE)
 _PREFIXES = ("bbox", "box", "")
 
 _LISTS = ("bbox", "box", "bboxes", "boxes", "boundingbox", "boxesstring")
@@ -80,18 +90,24 @@ WITHOUT_HEADER = {
 }
 
 
+def heading_of(cell: str) -> str:
+    """Without case, punctuation or a unit: X min (px) is xmin."""
+    return plain(_UNIT.sub("", cell))
+
+
 def is_header(cells: Sequence[str]) -> bool:
     """Whether a row names at least two columns that a table of boxes has."""
     known = {*itertools.chain(*_HEADINGS.values(), *_FIRST_CORNERS, *_SECOND_CORNERS), *_LISTS}
-    return len(known.intersection(map(plain, cells))) > 1 or names_a_box(cells)
+    return len(known.intersection(map(heading_of, cells))) > 1 or names_a_box(cells)
 
 
 def names_a_box(cells: Sequence[str]) -> bool:
-    return _box_columns([plain(cell) for cell in cells]) is not None
+    return _box_columns([heading_of(cell) for cell in cells]) is not None
 
 
-def columns_of(header: Sequence[str]) -> Columns:
-    headings = [plain(cell) for cell in header]
+def columns_of(header: Sequence[str], split: int | None = None) -> Columns:
+    """`split` is the place of a column whose values are splits, whatever its heading."""
+    headings = [heading_of(cell) for cell in header]
     if (found := _box_columns(headings)) is None:
         raise ValueError(NO_BOX_COLUMNS)
     box, form = found
@@ -103,6 +119,9 @@ def columns_of(header: Sequence[str]) -> Columns:
             )
     free = {heading: n for n, heading in reversed([*enumerate(headings)]) if n not in box}
     named = {}
+    if split is not None and free.keys().isdisjoint(_HEADINGS["split"]):
+        free = {heading: n for heading, n in free.items() if n != split}
+        named["split"] = split
     for key, options in _HEADINGS.items():
         if places := [free[option] for option in options if option in free]:
             named[key] = places[0]
@@ -123,7 +142,12 @@ def _box_columns(headings: list[str]) -> tuple[list[int], Form | OpenForm] | Non
                     return places
         return []
 
-    numbers = sorted({int(h[1:]) for h in headings if re.fullmatch(r"x\d{1,3}", h)})
+    for corners in _NAMED_CORNERS:
+        pairs = [pair([(f"{c}x", f"{c}y"), (f"x{c}", f"y{c}")]) for c in corners]
+        if all(pairs):
+            return [*itertools.chain(*pairs)], CORNERS
+    numbered = (re.fullmatch(r"(?:b?box)?x(\d{1,3})", heading) for heading in headings)
+    numbers = sorted({int(match[1]) for match in numbered if match})
     points = [place for n in numbers for place in pair([(f"x{n}", f"y{n}")])]
     first, size, centre, xy = pair(_FIRST_CORNERS), pair(_SIZES), pair(_CENTRES), pair([("x", "y")])
     second = pair(_SECOND_CORNERS, first)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from kdet.pipelines.datasets.cleaning import MAX_FRACTION
 from kdet.pipelines.datasets.formats import layout
 from kdet.pipelines.datasets.formats.shared.box_forms import Form, OpenForm
 from kdet.pipelines.datasets.formats.shared.listings import Listed, Listing, read_listings
@@ -19,6 +20,7 @@ from kdet.pipelines.datasets.formats.shared.objects import (
     is_set,
     marks,
     plain,
+    turned,
 )
 from kdet.pipelines.datasets.formats.standard import csv_columns
 from kdet.pipelines.datasets.formats.standard.csv_columns import Columns
@@ -30,7 +32,8 @@ from kdet.storage.reading import FileError, read_text, reading
 TITLE_ROWS = 20  # that may stand above the header
 
 _BOX_ROW = rb"(?im)\bx_?min\b|\bx1\b|\.(jpe?g|png|bmp|webp|tiff?)\W+\d+([^\n]*?[,;\t]){4}"
-_EMPTY = ("", "[]", "no_box")  # in place of a box
+_EMPTY = ("", "[]", "no_box", "na", "null", "none")  # in place of a box
+_NULLS = ("null", "NULL", "nan", "NaN", "None", "NA")  # as programs write a missing class
 
 
 class Row(NamedTuple):
@@ -103,34 +106,48 @@ def _class_table(folder: Path) -> ClassTable:
     return ClassTable({}, {})
 
 
-def _table(file: Path) -> tuple[Columns, int, Iterator[Row]]:
+def _table(file: Path) -> tuple[Columns, int, list[Row]]:
     """The columns, how many there are, and the rows below any title and header."""
-    rows = _rows(file)
-    top = list(itertools.islice(rows, TITLE_ROWS))
-    if not top:
+    rows = list(_rows(file))
+    if not rows:
         return csv_columns.WITHOUT_HEADER[6], 6, rows
-    for n, (line, cells, _) in enumerate(top):
+    headers = []
+    for n, (_, cells, _) in enumerate(rows[:TITLE_ROWS]):
         if Path(cells[0]).suffix.lower() in SUFFIXES:
-            if not any(cell for title in top[:n] for cell in title.cells[1:]):
-                del top[:n]
+            if not any(cell for title in rows[:n] for cell in title.cells[1:]):
+                del rows[:n]
             break
         if sum(map(bool, cells)) > 1 and _is_text(cells) and csv_columns.is_header(cells):
-            try:
-                return (
-                    csv_columns.columns_of(cells),
-                    len(cells),
-                    itertools.chain(top[n + 1 :], rows),
-                )
-            except ValueError as error:
-                raise FileError(file, str(error), line) from error
-    line, cells, _ = top[0]
+            headers.append(n)
+    if headers:  # a title may have some of a header's words
+        n = next((n for n in headers if csv_columns.names_a_box(rows[n].cells)), headers[0])
+        (line, cells, _), body = rows[n], rows[n + 1 :]
+        try:
+            return csv_columns.columns_of(cells, _split_column(cells, body)), len(cells), body
+        except ValueError as error:
+            raise FileError(file, str(error), line) from error
+    line, cells, _ = rows[0]
     if len(cells) == 1 and len(re.findall("[,;]", cells[0])) >= 5:
         raise FileError(file, "the row is one quoted cell; split it into columns first", line)
     width = max(max(n for n, cell in enumerate(cells, start=1) if cell), 6)
     if width not in csv_columns.WITHOUT_HEADER:
         cause = f"{csv_columns.NO_BOX_COLUMNS}. Without a header, rows are path,x1,y1,x2,y2,class"
         raise FileError(file, cause, line)
-    return csv_columns.WITHOUT_HEADER[width], len(cells), itertools.chain(top, rows)
+    return csv_columns.WITHOUT_HEADER[width], len(cells), rows
+
+
+def _split_column(header: list[str], rows: list[Row]) -> int | None:
+    """The place of a column that holds two or three splits and nothing else."""
+    for n in range(len(header)):
+        values = (cells[n] for _, cells, _ in rows if any(cells[n : n + 1]) and cells != header)
+        splits = set()
+        for value in values:
+            splits.add(layout.stated_split(value))
+            if None in splits:
+                break
+        if None not in splits and len(splits) > 1:
+            return n
+    return None
 
 
 def _parse(classes: ClassTable, file: Path, problems: Problems) -> Listing:
@@ -150,21 +167,64 @@ def _parse(classes: ClassTable, file: Path, problems: Problems) -> Listing:
                 size = stated_size(row.get("height"), row.get("width"))
                 images[key] = Listed(row["image"], [], size, line)
             if boxes := _boxes([padded[n] for n in columns.box], columns.form, delimiter):
+                boxes = _turned(boxes, row.get("rotation", ""), columns)
                 name = _class(row.get("class", SOLE_CLASS), classes)
                 flags = marks({mark: padded[n] for mark, n in columns.marks})
                 images[key].objects.extend(Object(*box, name, line, *flags) for box in boxes)
         except ValueError as error:
             problems.refuse(file, str(error), line)
-    if "class" not in columns.named:
-        message = f"no column is named class or label, so every box has the class {SOLE_CLASS!r}"
-        problems.add(ASSUMED, file, message)
+    _note_doubts(columns, rows, file, problems)
     open_form = columns.form if isinstance(columns.form, OpenForm) else None
     return Listing(_with_splits(images, columns, file, problems), open_form=open_form)
 
 
+def _note_doubts(columns: Columns, rows: list[Row], file: Path, problems: Problems) -> None:
+    def values(key: str) -> set[str]:
+        n = columns.named.get(key)
+        return set() if n is None else {cells[n] for _, cells, _ in rows if len(cells) > n}
+
+    if "class" not in columns.named:
+        message = f"no column is named class or label, so every box has the class {SOLE_CLASS!r}"
+        problems.add(ASSUMED, file, message)
+    for name in sorted(values("class").intersection(_NULLS)):
+        place = columns.named["class"]
+        named = (row for row in rows if row.cells[place : place + 1] == [name])
+        boxed = (row for row in named if not _is_empty(_cells(row.cells, columns.box)))
+        if first := next(boxed, None):
+            message = f"{name!r} is read as the name of a class, but may mean that it is missing"
+            problems.add(ASSUMED, file, message, first.line)
+    if len(columns.box) <= 4 and any(value.strip("0.,-") for value in values("angle")):
+        heading = columns.header[columns.named["angle"]]
+        message = (
+            f"the column {heading} is not used; if the boxes turn about their centres, "
+            "name it rotation and give degrees"
+        )
+        problems.add(NOT_USED, file, message)
+
+
+def _cells(cells: list[str], places: Sequence[int]) -> list[str]:
+    """A row may end early."""
+    return [cells[n] if n < len(cells) else "" for n in places]
+
+
+def _is_empty(cells: list[str]) -> bool:
+    return all(cell.lower() in _EMPTY for cell in cells)
+
+
+def _turned(boxes: list[Box], rotation: str, columns: Columns) -> list[Box]:
+    """The rotation is in degrees about the centre. An outline is turned already."""
+    if len(columns.box) > 4 or not (degrees := number(rotation or "0")):
+        return boxes
+    if isinstance(columns.form, OpenForm):
+        raise ValueError(f"a box with a rotation needs a stated form. {columns.form.remedy}")
+    if max(map(max, boxes)) <= MAX_FRACTION:
+        raise ValueError("a box with a rotation must be in pixels, or be given as x1,y1 to x4,y4")
+    return [turned(box, degrees) for box in boxes]
+
+
 def _boxes(cells: list[str], form: Form | OpenForm, delimiter: str) -> list[Box]:
     """Corners, or the four numbers as they are if their form is open."""
-    if all(cell.lower() in _EMPTY for cell in cells):
+    if _is_empty(cells):
         return []
     if len(cells) == 1:
         groups = [re.findall(r"[^\s,[(]+", text) for text in re.split(r"[\]);]", cells[0])]
@@ -207,10 +267,10 @@ def _with_splits(
     heading = columns.header[columns.named["split"]]
     splits = {}
     for _, value in images:
-        if plain(heading) == "isvalid":  # fastai
-            splits[value] = "val" if is_set(value) else "train"
+        if answers := csv_columns.SPLIT_FLAGS.get(plain(heading)):
+            splits[value] = answers[0] if is_set(value) else answers[1]
         else:
-            splits[value] = "val" if value.lower() == "dev" else layout.split_of(value)
+            splits[value] = layout.stated_split(value) or layout.split_of(value)
     if set(splits.values()) <= {UNSPLIT}:
         message = f"the column {heading} is not used; it holds none of train, val and test"
         problems.add(NOT_USED, file, message)

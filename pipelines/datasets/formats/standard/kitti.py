@@ -7,21 +7,18 @@ from kdet.pipelines.datasets.formats import layout
 from kdet.pipelines.datasets.formats.shared import per_image
 from kdet.pipelines.datasets.formats.shared.per_image import Document
 from kdet.pipelines.datasets.problems import Problems
-from kdet.pipelines.datasets.records import (
-    MAX_BOXES,
-    MAX_LABEL_BYTES,
-    Annotations,
-    Entry,
-    Object,
-    number,
-)
+from kdet.pipelines.datasets.records import MAX_LABEL_BYTES, Annotations, Object, number
 from kdet.storage.paths import visible_files
 from kdet.storage.reading import numbered_lines
 
 DONT_CARE = "dontcare"  # a region in which objects of any class went unlabelled
 
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|nan", re.IGNORECASE)
-_ROW = re.compile(rb"(\xef\xbb\xbf)?\s*[^\s\d][^\n:,]*?([ \t]+-?[\d.,]+(e[-+]?\d+)?){14}")
+_ROW = re.compile(
+    rb"(\xef\xbb\xbf)?+\s*"
+    rb"([^\s\d]|\d+[A-Za-z])[^\n:,]*?"  # a class, which is no number
+    rb"([ \t]+-?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?){14}"
+)
 
 
 def find(path: Path) -> list[Path]:
@@ -33,9 +30,7 @@ def read(path: Path, problems: Problems) -> Annotations:
     folders = {file.parent for file in files if _is_kitti(file)}
     files = [file for file in files if file.parent in folders]
     splits = per_image.read_set(path, files, _parse, problems)
-    used = {item.name for entries in splits.values() for e in entries for item in e.objects}
-    names = sorted(name for name in used if name.lower() != DONT_CARE)
-    splits = {name: [_with_regions(e, names) for e in entries] for name, entries in splits.items()}
+    splits = per_image.with_ignored_regions(splits, DONT_CARE)
     return per_image.annotations_of(splits, "label", problems)
 
 
@@ -61,12 +56,3 @@ def _parse(file: Path, problems: Problems) -> Document:
         except ValueError as error:
             problems.refuse(file, str(error), line)
     return Document(objects=objects)
-
-
-def _with_regions(entry: Entry, names: list[str]) -> Entry:
-    """Each DontCare region becomes a crowd of every class."""
-    objects = [item for item in entry.objects if item.name.lower() != DONT_CARE]
-    for region in entry.objects:
-        if region.name.lower() == DONT_CARE and len(objects) <= MAX_BOXES:  # more are refused
-            objects += [region._replace(name=name, crowd=True) for name in names]
-    return entry._replace(objects=objects)

@@ -9,11 +9,7 @@ from kdet.pipelines.datasets.formats.standard import yolo_layout
 from kdet.pipelines.datasets.formats.standard.yolo_layout import is_label_file, label_folders
 from kdet.pipelines.datasets.formats.standard.yolo_rows import RowReader
 from kdet.pipelines.datasets.problems import NOT_USED, UNLABELLED, Problems
-from kdet.pipelines.datasets.records import (
-    Annotations,
-    Entry,
-    Part,
-)
+from kdet.pipelines.datasets.records import Annotations, Entry, Part
 from kdet.storage.paths import visible_files
 
 find = yolo_layout.find
@@ -63,7 +59,7 @@ def read(path: Path, problems: Problems, class_names: Sequence[str] = ()) -> Ann
                 if is_label_file(file):
                     owners[file] = folder / f"{file.stem}.jpg"
                     splits[name].entries.append(Entry(owners[file], file.stem, file))
-    rows.note_possible_keypoints(path)
+    rows.settle(path)
     return Annotations(list(categories.values()), splits)
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from kdet.pipelines.datasets.cleaning import MAX_FRACTION
-from kdet.pipelines.datasets.formats.shared.objects import enclosing, from_centre
+from kdet.pipelines.datasets.formats.shared.objects import Box, enclosing, from_centre
 from kdet.pipelines.datasets.formats.standard.yolo_settings import Classes
 from kdet.pipelines.datasets.problems import ASSUMED, Problems
 from kdet.pipelines.datasets.records import (
@@ -27,6 +27,9 @@ class RowReader:
         self.classes, self.problems = classes, problems
         self.polygon_lengths: set[int] = set()
         self.may_be_keypoints = not classes.rows
+        # Rows that are read as polygons, but are boxes if the dataset has only such long rows.
+        self.doubtful: list[tuple[list[Object], int, Box]] = []
+        self.has_plain_rows = bool(classes.rows)
 
     def objects(self, path: Path) -> list[Object]:
         lines = numbered_lines(path, MAX_LABEL_BYTES)
@@ -42,13 +45,22 @@ class RowReader:
                 continue
             try:
                 label, *values = map(number, fields)
-                objects.append(self._object(label, self._outline(values), line))
+                outline = self._outline(values)
+                objects.append(self._object(label, outline, line))
+                if len(outline) > 4 and _ends_like_a_box(values):
+                    self.doubtful.append((objects, len(objects) - 1, from_centre(*values[:4])))
+                elif len(outline) > 4 or len(values) == 4:
+                    self.has_plain_rows = True
             except ValueError as error:
                 self.problems.refuse(path, str(error), line)
         return objects
 
-    def note_possible_keypoints(self, dataset: Path) -> None:
-        if self.may_be_keypoints and len(self.polygon_lengths) == 1:
+    def settle(self, dataset: Path) -> None:
+        """After the last file: correct the lists that `objects` gave, or warn if in doubt."""
+        if not self.has_plain_rows:
+            for objects, n, box in self.doubtful:
+                objects[n] = Object(*box, objects[n].name, objects[n].line)
+        elif self.may_be_keypoints and len(self.polygon_lengths) == 1:
             message = (
                 "the long rows are read as polygons, but all could be a box and its keypoints; "
                 "set kpt_shape in a data.yaml for keypoints, or `task: segment` for polygons"
@@ -63,6 +75,8 @@ class RowReader:
             return values[:4]
         if len(values) == 5 and _is_id(values[0]) and (values[0] > 1 or not _is_id(values[4])):
             return values[1:]  # trackers' training sets have the id first
+        if len(values) == 6 and 0 <= values[4] <= 1 and values[5] > 1 and _is_id(values[5]):
+            return values[:4]  # a tracker's score and id
         if len(values) % 2 and len(values) > 4 and _is_id(values[-1]):
             values = values[:-1]
         if len(values) < 4 or len(values) % 2:
@@ -102,6 +116,13 @@ def _has_visibilities(values: list[float]) -> bool:
     if len(values) % 3 != 1 or not set(flags) <= {0, 1, 2}:
         return False
     return len(values) % 2 == 1 or 2 in flags
+
+
+def _ends_like_a_box(values: list[float]) -> bool:
+    """Whether a polygon's values could be a box with flagged keypoints, or a score and track 1."""
+    if len(values) == 6:
+        return values[5] == 1
+    return len(values) % 3 == 1 and set(values[6::3]) <= {0, 1}
 
 
 def _fits_keypoints(values: list[float]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kdet.errors import listed
 from kdet.pipelines.datasets.formats.layout import (
     IMAGE_FOLDERS,
     above,
@@ -14,7 +15,7 @@ from kdet.pipelines.datasets.formats.layout import (
     split_of,
 )
 from kdet.pipelines.datasets.formats.shared.objects import class_name
-from kdet.pipelines.datasets.problems import NOT_USED, Problems
+from kdet.pipelines.datasets.problems import ASSUMED, NOT_USED, Problems
 from kdet.pipelines.datasets.records import UNSPLIT
 from kdet.storage.paths import visible_files
 from kdet.storage.reading import (
@@ -65,9 +66,10 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 def classes_in(settings: dict[str, Any], file: Path) -> Classes:
     rows = "outlines" if settings.get("task") in ("segment", "obb") else ""
+    if "kpt_shape" in settings or settings.get("task") == "pose":
+        rows = "keypoints"
     with reading(file, "YOLO settings"):
-        names = _class_names(settings, file)
-    return Classes(dict(enumerate(names)), "keypoints" if "kpt_shape" in settings else rows)
+        return Classes(dict(enumerate(_class_names(settings, file))), rows)
 
 
 def _class_names(settings: dict[str, Any], file: Path) -> list[str]:
@@ -137,9 +139,14 @@ def classes_nearby(root: Path, labels: Path, given: Sequence[str], problems: Pro
             classes, home = Classes(dict(enumerate(_read_names(files[0])))), above(inner)
             break
     classes = classes._replace(names=_as_noted(classes.names, home / "notes.json", problems))
-    if not classes.names and not given:
+    if classes.names:
+        return classes
+    if not given:
         raise FileError(root, "YOLO labels need class names: add a classes.txt or a data.yaml")
-    return classes if classes.names else Classes(dict(enumerate(given)))
+    numbered = listed([f"{n} is {name!r}" for n, name in enumerate(given)])
+    message = f"has no class names, so it takes the other data's: {numbered}; or add a classes.txt"
+    problems.add(ASSUMED, root, message)
+    return Classes(dict(enumerate(given)))
 
 
 def _names_under(root: Path, *others: Path) -> list[str]:
@@ -162,9 +169,9 @@ def noted_names(file: Path) -> dict[int, str]:
     if not re.search(rb'"categories"\s*:\s*\[', head(file)):
         return {}
     with reading(file, "Label Studio notes"):
-        listed = read_json(file)["categories"]
-        noted = {int(category["id"]): class_name(category["name"]) for category in listed}
-        if len(noted) < len(listed):
+        categories = read_json(file)["categories"]
+        noted = {int(category["id"]): class_name(category["name"]) for category in categories}
+        if len(noted) < len(categories):
             raise ValueError("two categories have the same id")
     return dict(sorted(noted.items()))
 

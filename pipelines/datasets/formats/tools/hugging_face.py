@@ -21,7 +21,7 @@ from kdet.pipelines.datasets.formats.shared.objects import (
     marks,
     numbered_names,
 )
-from kdet.pipelines.datasets.problems import Problems
+from kdet.pipelines.datasets.problems import ASSUMED, Problems
 from kdet.pipelines.datasets.records import Annotations, Object, stated_size
 from kdet.storage.reading import (
     MAX_YAML_BYTES,
@@ -37,7 +37,10 @@ MAX_GROUP_BYTES = 4096 * MB  # of a group of Parquet rows, unpacked
 ROWS_AT_ONCE = 32
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes")
-_CLASS_KEYS = ("category", "categories", "label", "labels", "category_id", "class", "name")
+_CLASS_KEYS = (
+    *("category", "categories", "label", "labels", "category_id", "class", "name", "classes"),
+    *("category_name", "class_name", "class_labels", "category_ids", "class_id"),
+)
 _BBOX = OpenForm(
     "bbox",
     (CORNER_AND_SIZE, CORNERS, CENTRE_AND_SIZE),
@@ -74,7 +77,10 @@ def _parse(file: Path, problems: Problems) -> Listing:
     for line, row in rows:
         with problems.collecting(), reading(file, "Hugging Face metadata", line=line):
             images.append(_listed(row, names, file, line))
-    used = (item.name for image in images for item in image.objects)
+    used = {item.name for image in images for item in image.objects}
+    if used == {SOLE_CLASS} and not names:
+        message = f"every box has the class {SOLE_CLASS!r}; classes are read from category or label"
+        problems.add(ASSUMED, file, message)
     return Listing(images, names or numbered_names(used), _BBOX)
 
 
@@ -137,17 +143,20 @@ def _declared_names(features: Any, key: object = None) -> list[str]:
 
 
 def _listed(row: Row, names: Sequence[str], file: Path, line: int) -> Listed:
+    if not isinstance(row, dict):
+        raise ValueError("expected an object with a file_name")
     objects = [_object(item, names, line) for item in _items(row)]
     size = stated_size(row.get("height"), row.get("width"))
     image = row["image"] if isinstance(row.get("image"), dict) else {}
     name = str(row.get("file_name") or row.get("image_file_name") or image.get("path") or "")
+    split = layout.stated_split(row.get("split"))
     if not image.get("bytes"):
         if not name:
             raise ValueError("the row has neither a file_name nor an image")
-        return Listed(name, objects, size, line)
+        return Listed(name, objects, size, line, split)
     place = embedded.place_for(file, line, name or f"{file.stem}-{line}.jpg")
     embedded.unpack(image["bytes"], place)
-    return Listed(name, objects, size, line, image=place)
+    return Listed(name, objects, size, line, split, place)
 
 
 def _items(row: Row) -> list[Row]:

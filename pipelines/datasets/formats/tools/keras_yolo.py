@@ -7,11 +7,12 @@ from kdet.pipelines.datasets.formats import layout
 from kdet.pipelines.datasets.formats.shared.listings import Listed, Listing, read_listings
 from kdet.pipelines.datasets.formats.shared.objects import numbered_names
 from kdet.pipelines.datasets.problems import Problems
-from kdet.pipelines.datasets.records import Annotations, Object, number
+from kdet.pipelines.datasets.records import UNSPLIT, Annotations, Object, number
 from kdet.pipelines.images.pillow_files import SUFFIXES
 from kdet.storage.paths import visible_files
 from kdet.storage.reading import MAX_YAML_BYTES, numbered_lines
 
+_NAMES_FILES = {"classes.txt", ".names"}
 _SUFFIX = "(" + "|".join(map(re.escape, sorted(SUFFIXES))) + ")"
 _NAME_END = re.compile(_SUFFIX + r"(?=\s|$)", re.IGNORECASE)
 _WITH_BOX = re.compile(_SUFFIX.encode() + rb"[ \t]+(-?[\d.]+,){4}\d+(\s|$)", re.IGNORECASE)
@@ -47,7 +48,9 @@ def _parse(file: Path, problems: Problems) -> Listing:
 
 
 def _class_names(folder: Path) -> list[str]:
-    files = visible_files(folder, {"classes.txt", ".names"}, depth=0)
+    files = visible_files(folder, _NAMES_FILES, depth=0)
+    if not files and layout.split_of(folder.resolve().name) != UNSPLIT:
+        files = visible_files(layout.above(folder), _NAMES_FILES, depth=0)
     return [name for _, name in numbered_lines(files[0], MAX_YAML_BYTES)] if files else []
 
 

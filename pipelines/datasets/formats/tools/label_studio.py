@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from kdet.pipelines.datasets.formats import layout
@@ -33,6 +33,12 @@ _LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")
 Region = dict[str, Any]  # a result's value, with the size of its image
 
 
+class Annotation(NamedTuple):
+    is_ground_truth: bool
+    updated: str
+    regions: list[Region]
+
+
 def find(path: Path) -> list[Path]:
     return layout.annotation_files(path, {".json"}, lambda f: bool(_TASKS.match(layout.head(f))))
 
@@ -42,22 +48,28 @@ def read(path: Path, problems: Problems) -> Annotations:
 
 
 def _parse(file: Path, problems: Problems) -> Listing:
-    images = []
+    # JSON-MIN has a row for each annotation, and an image may have been imported twice.
+    annotations: dict[str, list[Annotation]] = defaultdict(list)
+    splits = {}
     for position, task in enumerate(read_json(file), start=1):
         with problems.collecting(), reading(file, f"Label Studio JSON, in task {position}"):
-            name = _image_name(task.get("data", task))
-            if (regions := _regions(task, name, file, problems)) is None:
-                problems.add(UNFINISHED, file, f"{name} has no finished annotation; left out")
-                continue
-            objects = []
-            for region in regions:
-                if box := _box(region):
-                    flags = marks(dict.fromkeys(region.get("choices", ()), True))
-                    objects += [Object(*box, label, None, *flags) for label in _labels(region)]
-                else:
-                    message = f"a point or brush stroke in {name} has no box; passed over"
-                    problems.add(NO_BOX, file, message)
-            images.append(Listed(name, objects, _size(regions[0]) if regions else (0, 0)))
+            data = task.get("data", task)
+            name = _image_name(data)
+            annotations[name] += _finished(task)
+            splits[name] = layout.stated_split(data.get("split"))
+    images = []
+    for name, own in annotations.items():
+        if not own:
+            problems.add(UNFINISHED, file, f"{name} has no finished annotation; left out")
+            continue
+        *others, chosen = sorted(own, key=lambda one: (one.is_ground_truth, one.updated))
+        if others:
+            which = "the ground truth" if chosen.is_ground_truth else "the latest"
+            problems.add(NOT_USED, file, f"{name} has {len(own)} annotations; {which} is used")
+        with problems.collecting(), reading(file, f"Label Studio JSON, for {name}"):
+            objects = _objects(chosen.regions, name, file, problems)
+            size = _size(chosen.regions[0]) if chosen.regions else (0, 0)
+            images.append(Listed(name, objects, size, split=splits[name]))
     return Listing(images)
 
 
@@ -71,29 +83,39 @@ def _image_name(data: dict[str, Any]) -> str:
     return unquote((images or paths)[0])
 
 
-def _regions(
-    task: dict[str, Any], name: str, file: Path, problems: Problems
-) -> list[Region] | None:
-    """Those of the annotation that counts, if the task has one."""
-    if "data" not in task:  # JSON-MIN has them under the names of the controls
+def _finished(task: dict[str, Any]) -> list[Annotation]:
+    if "data" not in task:  # JSON-MIN has the regions under the names of the controls
         lists = (value for value in task.values() if isinstance(value, list))
-        return [r for rs in lists for r in rs if isinstance(r, dict) and "original_width" in r]
-    annotations = task.get("annotations") or task.get("completions") or ()
-    finished = [annotation for annotation in annotations if not annotation.get("was_cancelled")]
-    if not finished:
-        return None
-    *others, chosen = sorted(
-        finished, key=lambda a: (bool(a.get("ground_truth")), a.get("updated_at") or "")
-    )
-    if others:
-        which = "the ground truth" if chosen.get("ground_truth") else "the latest"
-        problems.add(NOT_USED, file, f"{name} has {len(finished)} annotations; {which} is used")
+        regions = [r for rs in lists for r in rs if isinstance(r, dict) and "original_width" in r]
+        is_labelled = regions or task.get("annotation_id") or task.get("annotator")
+        return [_annotation(task, regions)] if is_labelled and not task.get("was_cancelled") else []
+    items = task.get("annotations") or task.get("completions") or ()
+    finished = (item for item in items if not item.get("was_cancelled"))
+    return [_annotation(item, _regions(item["result"])) for item in finished]
+
+
+def _annotation(item: dict[str, Any], regions: list[Region]) -> Annotation:
+    return Annotation(bool(item.get("ground_truth")), str(item.get("updated_at") or ""), regions)
+
+
+def _regions(results: list[dict[str, Any]]) -> list[Region]:
     regions: dict[object, Region] = defaultdict(dict)  # a region has a result for each control
-    for n, result in enumerate(chosen["result"]):
+    for n, result in enumerate(results):
         region, value = regions[result.get("id", n)], result.get("value", {})
         choices = [*region.get("choices", ()), *value.get("choices", ())]
         region.update(result | value, choices=choices)
     return [r for r in regions.values() if r.keys() & {"x", "points", "rle"}]
+
+
+def _objects(regions: list[Region], name: str, file: Path, problems: Problems) -> list[Object]:
+    objects = []
+    for region in regions:
+        if box := _box(region):
+            flags = marks(dict.fromkeys(region.get("choices", ()), True))
+            objects += [Object(*box, label, None, *flags) for label in _labels(region)]
+        else:
+            problems.add(NO_BOX, file, f"a point or brush stroke in {name} has no box; passed over")
+    return objects
 
 
 def _size(region: Region) -> tuple[float, float]:

@@ -25,6 +25,7 @@ from kdet.storage.paths import visible_files
 from kdet.storage.reading import MB, FileError, read_json, reading
 
 MAX_BYTES = 256 * MB  # a file may hold its image
+IGNORE = "__ignore__"  # the label of a region that counts for no class
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 
 
@@ -42,6 +43,7 @@ def read(path: Path, problems: Problems) -> Annotations:
     stems = {image.with_suffix("") for image in find_images(path)}
     files = [file for file in files if file.with_suffix("") in stems or _is_labelme(file)]
     splits = per_image.read_set(path, files, _parse, problems)
+    splits = per_image.with_ignored_regions(splits, IGNORE)
     splits = {name: [_with_image(e, problems) for e in split] for name, split in splits.items()}
     return per_image.annotations_of(splits, "JSON", problems)
 
