@@ -67,7 +67,8 @@ def x_for(model, proposals=PROPOSALS):
 @pytest.fixture(scope="module")
 def overfitted(name):
     model = quick(name, augmentation=[], multi_scale=False)
-    rate = keras.optimizers.schedules.CosineDecay(3e-3, 120)
+    peak = MODELS["retinanet"][name].learning_rate if name == "large" else 3e-3  # it is wider
+    rate = keras.optimizers.schedules.CosineDecay(peak, 120)
     model.compile(keras.optimizers.Adam(rate))
     for _ in range(120):
         model.train_on_batch(x_for(model), Y)
