@@ -7,7 +7,7 @@ from kdet.pipelines.portable.onnx_graph import Graph
 
 
 def fuse_hard_activations(graph: Graph) -> None:
-    """clip(x + 3, 0, 6) / 6 becomes HardSigmoid, and with a factor of x before the 6, HardSwish."""
+    """clip(x + 3, 0, 6) / 6 becomes HardSigmoid, and x times that becomes HardSwish."""
     makers = {name: node for node in graph.nodes for name in node.output}
 
     def operand(node: NodeProto | None, operator: str, *numbers: float) -> str:
@@ -24,10 +24,9 @@ def fuse_hard_activations(graph: Graph) -> None:
         return operand(makers.get(operand(makers.get(name), "Clip", 0, 6)), "Add", 3)
 
     for node in graph.nodes:
-        sixfold = operand(node, "Mul", 1 / 6)
-        if x := before_clipping(sixfold):
+        if x := before_clipping(operand(node, "Mul", 1 / 6)):
             node.CopyFrom(helper.make_node("HardSigmoid", [x], node.output[:], alpha=1 / 6))
-        elif (product := makers.get(sixfold)) is not None and product.op_type == "Mul":
-            for x, clipped in (product.input[:], product.input[::-1]):
-                if before_clipping(clipped) == x:
+        elif node.op_type == "Mul":
+            for x, factor in (node.input[:], node.input[::-1]):
+                if operand(makers.get(factor), "HardSigmoid") == x:
                     node.CopyFrom(helper.make_node("HardSwish", [x], node.output[:]))
