@@ -129,7 +129,7 @@ def main() -> None:
 
     os.environ["KERAS_BACKEND"] = args.backend
     models = args.model or list(MODELS)
-    if unknown := [model for model in models if model not in MODELS]:
+    if unknown := [model for model in models if model.partition(":")[0] not in MODELS]:
         parser.error(f"unknown model {unknown[0]!r}; use {', '.join(MODELS)}")
     columns = ("trace", *args.kernels, "memory")
     print(f"{args.backend + ', H100':24}" + "".join(f"{column:>12}" for column in columns))

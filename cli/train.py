@@ -12,7 +12,7 @@ from kdet.cli.options import image_size
 @click.option(
     "--model",
     metavar="NAME",
-    help="A detector; see `kdet models`. [default: retinanet, in a preset for this machine]",
+    help="A detector; see `kdet models`. [default: the small retinanet]",
 )
 @data_option
 @val_data_option

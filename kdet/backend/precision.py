@@ -21,7 +21,7 @@ def resolved(precision: str) -> str:
         return "float32"
     if (chosen := keras.config.dtype_policy().name).startswith("mixed"):
         return chosen
-    if (capability := gpu_capability()) is not None:
+    if (capability := _gpu_capability()) is not None:
         if capability >= 8:
             return "mixed_bfloat16"
         return "mixed_float16" if capability >= 7 else "float32"
@@ -29,7 +29,7 @@ def resolved(precision: str) -> str:
     return "mixed_bfloat16" if fast else "float32"
 
 
-def gpu_capability() -> float | None:
+def _gpu_capability() -> float | None:
     """The first GPU's CUDA compute capability: 0 for other makes, `None` without a GPU."""
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf

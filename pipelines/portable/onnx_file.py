@@ -37,12 +37,22 @@ def converted(function: Any, description: str) -> bytes:
     from kdet.pipelines.portable.onnx_fusion import fuse_hard_activations
     from kdet.pipelines.portable.onnx_graph import Graph
 
-    model, _ = tf2onnx.convert.from_function(function, function.input_signature, OPSET)
+    model, _ = tf2onnx.convert.from_function(
+        function, function.input_signature, OPSET, custom_op_handlers={"Erfc": (_from_erf, [])}
+    )
     graph = Graph(_simplified(model.SerializeToString()))
     fuse_hard_activations(graph)
     graph.model.metadata_props.add(key=METADATA_KEY, value=description)
     graph.declare(function.get_concrete_function())
     return graph.finished()
+
+
+def _from_erf(graph: Any, node: Any, *_: Any) -> None:
+    """TensorFlow's GELU has erfc(x), which ONNX lacks. It is 1 - erf(x)."""
+    one = graph.make_const(f"{node.name}/one", np.array(1, "float32"))
+    erf = graph.make_node("Erf", node.input)
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 def quantizer(content: bytes, images: Iterable[np.ndarray]) -> Callable[[float], bytes]:

@@ -20,15 +20,12 @@ from kdet.pipelines.training.model_setup import detector_for
 from kdet.pipelines.training.settings import TrainConfig
 from kdet.storage.reading import StrPath
 
-DEFAULT_MODEL = {"model": "retinanet", "preset": "small"}
 BATCH_SIZE = 8  # mosaic mixes the images of a batch
 
 
 def untrained_model(dataset: Dataset, config: StrPath | None = None, **settings: Any) -> Detector:
     """What `kdet train` would build with these settings, before it fits any anchors."""
     settings = {key: value for key, value in settings.items() if value is not None}
-    if config is None and "model" not in settings:
-        settings = DEFAULT_MODEL | settings
     fixed = {"data": dataset.path, "weights": "none"}
     chosen = TrainConfig.load(config, settings | fixed)
     keras.utils.set_random_seed(chosen.seed)

@@ -12,7 +12,6 @@ import pydantic
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from kdet.backend.precision import gpu_capability
 from kdet.detectors.catalog import find_preset
 from kdet.errors import InputError
 from kdet.factory import load_model
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of the run folder
 
+DEFAULT_MODEL = {"model": "retinanet", "preset": "small"}
 DEMO_SETTINGS = {"preset": "small", "image_size": 192, "epochs": 14}
 MIN_EPOCHS, MAX_EPOCHS, TARGET_STEPS = 30, 150, 1000
 MAX_TIMED_EPOCHS = 1000  # with `minutes`
@@ -115,7 +115,7 @@ class TrainConfig(pydantic.BaseModel):
         if "data" not in settings:
             settings = DEMO_SETTINGS | settings
         if "model" not in settings:
-            settings = _best_for_this_machine(settings) | settings
+            settings = DEFAULT_MODEL | settings
         return cls._checked(settings, file, arguments)
 
     @classmethod
@@ -285,12 +285,6 @@ def _plain(key: str, value: Any) -> Any:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) else path
-
-
-def _best_for_this_machine(settings: dict[str, Any]) -> dict[str, str]:
-    has_own_start = bool(settings.keys() & {"backbone", "weights"})
-    is_large = gpu_capability() is not None and not has_own_start
-    return {"model": "retinanet", "preset": "large" if is_large else "small"}
 
 
 def model_name(settings: dict[str, Any]) -> str | None:

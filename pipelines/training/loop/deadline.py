@@ -70,7 +70,10 @@ class Deadline:
         self.validated_at = self.position.share
 
     def _ending(self) -> float:
-        """The seconds for the last validation, and for the report, which compiles as the first."""
+        """The seconds for the last validation and the report.
+
+        The report compiles and predicts as the first validation did, and also draws samples.
+        """
         if self.validations:
-            return self.validations[-1] + 2 * self.validations[0] + WRITING_SECONDS
+            return self.validations[-1] + 2.5 * self.validations[0] + WRITING_SECONDS
         return 3 * self.pace * self.validation_steps + self.compiling + WRITING_SECONDS

@@ -129,7 +129,7 @@ def test_mixed_precision_trains_but_infers_in_float32(precision):
     ("capability", "expected"), [(9, "mixed_bfloat16"), (7.5, "mixed_float16"), (6, "float32")]
 )
 def test_precision_on_a_gpu(capability, expected, monkeypatch):
-    monkeypatch.setattr("kdet.backend.precision.gpu_capability", lambda: capability)
+    monkeypatch.setattr("kdet.backend.precision._gpu_capability", lambda: capability)
     assert resolved("auto") == expected
 
 

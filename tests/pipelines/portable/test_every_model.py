@@ -8,6 +8,8 @@ from PIL import Image
 
 import kdet
 from kdet.detectors.catalog import MODELS
+from kdet.networks.backbones import dinov2
+from kdet.networks.backbones.imagenet import standardized
 from tests.helpers.runtimes import (
     RUNTIMES,
     exported,
@@ -65,6 +67,17 @@ def test_mobilenet_keeps_its_fast_operations(tmp_path):
     in_onnx, in_litert = operations(files["onnx"]), operations(files["litert"])
     assert (in_onnx.count("HardSwish"), in_onnx.count("HardSigmoid")) == (20, 8)
     assert (in_litert.count("HARD_SWISH"), in_litert.count("DEPTHWISE_CONV_2D")) == (20, 15)
+
+
+def test_the_large_preset_with_a_transformer_block(tmp_path):
+    keras.utils.set_random_seed(0)
+    images = keras.Input((None, None, 3))
+    x = dinov2.PatchTokens()(standardized(images))
+    x = dinov2.TransformerBlock()(x)
+    backbone = keras.Model(images, {"C4": dinov2.TokenMap()([x], images)})
+    options = {"max_detections": 12, "score_threshold": 0.0}
+    model = kdet.build("retinanet", ["a", "b"], "large", backbone, None, 64, **options)
+    assert_runs_everywhere(model, PIXELS, exported(model, tmp_path))
 
 
 @pytest.mark.xdist_group("portable")

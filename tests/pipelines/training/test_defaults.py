@@ -106,17 +106,13 @@ def test_a_tiled_run_validates_on_whole_pictures_and_stores_its_threshold(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("capability", "given", "expected"),
+    ("given", "expected"),
     [
-        (None, {}, ("retinanet", "small")),
-        (9.0, {}, ("retinanet", "large")),
-        (9.0, {"preset": "nano"}, ("retinanet", "nano")),
-        (9.0, {"backbone": "resnet34"}, ("retinanet", "small")),
-        (9.0, {"data": None}, ("retinanet", "small")),
-        (None, {"model": "ssd300"}, ("ssd300", "paper")),
+        ({}, ("retinanet", "small")),
+        ({"preset": "nano"}, ("retinanet", "nano")),
+        ({"model": "ssd300"}, ("ssd300", "paper")),
     ],
 )
-def test_without_a_model_the_machine_decides(capability, given, expected, monkeypatch):
-    monkeypatch.setattr("kdet.pipelines.training.settings.gpu_capability", lambda: capability)
+def test_without_a_model_it_is_the_small_retinanet(given, expected):
     config = TrainConfig.load(None, {"data": "photos"} | given)
     assert (config.model, config.preset) == expected
