@@ -43,7 +43,7 @@ class Remote:
         with self._naming():
             found = self.files.find(self.root, detail=True)
         versions = {
-            path.removeprefix(self.root + "/"): _digest(details)
+            path.removeprefix(self.root + "/"): self._version(details)
             for path, details in found.items()
             if path.startswith(self.root + "/") and not path.endswith("/")  # that marks a folder
         }
@@ -85,7 +85,14 @@ class Remote:
 
     def version(self, name: str) -> str:
         with self._naming():
-            return _digest(self.files.info(self._path(name)))
+            details = self.files.info(self._path(name))
+        return self._version(details)
+
+    def _version(self, details: dict[str, Any]) -> str:
+        if details.keys() <= {"name", "size", "type", "created"}:  # none shows an overwrite
+            with self._naming(), suppress(NotImplementedError):
+                return _digest([details, self.files.modified(details["name"])])
+        return _digest(details)
 
     def read(self, name: str) -> bytes | None:
         with self._naming(), suppress(FileNotFoundError):
