@@ -1,5 +1,6 @@
 """A SavedModel, whose graph decodes, resizes and cuts tiles itself."""
 
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from PIL import Image
 
 from kdet.errors import InputError
 from kdet.evaluation.types import Detections
@@ -46,7 +48,7 @@ class ServedModel(Export):
         if isinstance(source, Path):
             size, encoded = upright_size(source), read_bytes(source)
         else:
-            size, encoded = source.shape[:2], tf.io.encode_png(source, compression=1).numpy()
+            size, encoded = source.shape[:2], _as_file(source)
         proposals = proposals_of(self, source)
         try:
             (found,) = self.detect([encoded], None if proposals is None else proposals[None])
@@ -72,6 +74,14 @@ class ServedModel(Export):
             if reason := refusal.numpy().decode(errors="replace"):
                 raise InputError(_damage(file) if reason == DAMAGED else reason)
         return unpadded(found)
+
+
+def _as_file(pixels: np.ndarray) -> bytes:
+    """A BMP, since a PNG takes about as long to write as a small network takes to run."""
+    if pixels.dtype == np.uint16:  # which no BMP holds
+        return tf.io.encode_png(pixels, compression=0).numpy()
+    Image.fromarray(pixels).save(file := io.BytesIO(), "BMP")
+    return file.getvalue()
 
 
 def _reason(message: str) -> str:

@@ -166,6 +166,13 @@ def test_an_export_opens_as_a_model(model, version, served, paths, expected):
     assert open_model(served) is served and open_model(model) is model
 
 
+def test_arrays_reach_an_export_unchanged(model, served):
+    """Rows of any length, a view that runs backwards, and 16 bits."""
+    deep = Image.fromarray(PIXELS[0, ..., 0].astype("uint16") * 257)
+    arrays = [PIXELS[0], PIXELS[1, ::-1, 3:], deep]
+    assert_matches(kdet.predict(served, arrays, 0.0), kdet.predict(model, arrays, 0.0))
+
+
 def test_python_clients_of_the_object_detection_api_call_the_model(model, served):
     found = served._loaded(tf.constant(PIXELS[:1]))
     (expected,) = kdet.predict(model, PIXELS[0], 0.0)
