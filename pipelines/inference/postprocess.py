@@ -23,7 +23,8 @@ def final_detections(
     Combined NMS has only a CPU kernel and none for XLA, so this runs outside the compiled step.
     """
     boxes = tf.convert_to_tensor(shortlist["boxes"])
-    on_picture = tf.reduce_all(boxes[..., :2] < tf.minimum(boxes, per_corner(extents))[..., 2:], -1)
+    inside = _clipped(boxes, extents)
+    on_picture = tf.reduce_all(inside[..., :2] < inside[..., 2:], -1)
     confident = on_picture & (shortlist["scores"] > score_threshold)
     # Only the classes that occur get a column, since a model may have thousands.
     present, columns = tf.unique(tf.reshape(tf.where(confident, shortlist["labels"], 0), [-1]))
@@ -45,7 +46,7 @@ def final_detections(
     found = tf.sequence_mask(count, max_detections)
     rows = total - tf.maximum(tf.cast(ranks, tf.int32), 1)
     return {
-        "boxes": tf.minimum(boxes * per_corner(sizes / extents), per_corner(sizes)),
+        "boxes": _clipped(boxes * per_corner(sizes / extents), sizes),
         "scores": tf.where(found, tf.gather(shortlist["scores"], rows, batch_dims=1), 0.0),
         "labels": tf.where(found, tf.gather(shortlist["labels"], rows, batch_dims=1), PADDING),
         "count": count,
@@ -53,8 +54,11 @@ def final_detections(
 
 
 def without_offsets(shortlist: dict[str, Any], offsets: Any) -> dict[str, Any]:
-    """With boxes that count from the corner of a centred picture, and not of its canvas."""
-    return shortlist | {"boxes": tf.maximum(shortlist["boxes"] - per_corner(offsets), 0.0)}
+    """With boxes that count from the corner of a centred picture, and not of its canvas.
+
+    They may be negative. Clipping them here would give NMS other overlaps than it has in `call`.
+    """
+    return shortlist | {"boxes": shortlist["boxes"] - per_corner(offsets)}
 
 
 def detections_of(
@@ -65,6 +69,10 @@ def detections_of(
         return unpadded(
             _final_detections(shortlist, extents, sizes, float(score), float(iou), count)
         )
+
+
+def _clipped(boxes: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(tf.minimum(boxes, per_corner(sizes)), 0.0)
 
 
 # One graph serves every model, batch and threshold.

@@ -88,3 +88,16 @@ def test_an_imported_darknet_model_on_photos(fastest, real_data):
     assert_runs_everywhere(model, pixels, files)
     for file in files.values():
         assert_matches(kdet.predict(file, photos, 0.1), kdet.predict(model, photos, 0.1))
+
+
+@pytest.mark.xdist_group("portable")
+def test_a_centred_model_on_photos_whose_boxes_reach_the_padding(fastest, real_data, monkeypatch):
+    """The graph does not depend on the resize rule, so the files serve for this one too."""
+    model, files = fastest
+    photos = [real_data / f"coco30/val2017/{number:012}.jpg" for number in (6818, 297343, 311303)]
+    exports = [kdet.open_model(file) for file in files.values()]
+    for opened in (model, *exports):
+        monkeypatch.setattr(opened, "resize", "centred")
+    expected = kdet.predict(model, photos, model.score_threshold)
+    for export in exports:
+        assert_matches(kdet.predict(export, photos, model.score_threshold), expected)
