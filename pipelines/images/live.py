@@ -45,7 +45,10 @@ class LiveSource:
     def __str__(self) -> str:
         if isinstance(self._address, int):
             return f"camera {self._address}"
-        return re.sub(r"//.*@", "//", self._address).partition("?")[0]
+        # A password may hold a "?", and a query an "@", so both are looked for in the whole.
+        scheme, _, rest = self._address.partition("://")
+        after_password = rest.rfind("@") + 1
+        return f"{scheme}://{rest.partition('?')[0][after_password:]}"
 
     def stop(self) -> None:
         """End `frames` as if the source had ended. Any thread, or a signal's handler, may call."""

@@ -116,6 +116,18 @@ def test_a_stream_goes_to_every_output_without_its_password():
     assert refused == f"Error: {url}absent: cannot be opened, or gives no video"
 
 
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("rtsp://me:se@cret@host:554/live?key=secret", "rtsp://host:554/live"),
+        ("http://host/video?user=me@example.org&password=secret", "http://"),
+        ("rtsp://me:secret?@host/live", "rtsp://"),
+    ],
+)
+def test_no_part_of_a_password_or_query_is_shown(url, shown):
+    assert str(LiveSource(url)) == shown
+
+
 def test_what_names_a_live_source(monkeypatch):
     Path("7").mkdir()
     names = [
