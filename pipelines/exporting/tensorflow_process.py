@@ -1,11 +1,14 @@
 """Writing an export on Keras's TensorFlow backend, whichever this process has."""
 
+import json
+import logging
 import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import keras
@@ -14,9 +17,9 @@ from kdet.detectors.base import Detector
 from kdet.errors import InputError
 from kdet.factory import load_model
 
-Writer = Callable[[Detector, Path], None]
+log = logging.getLogger(__name__)
 
-_REFUSED = 3  # the exit status for an `InputError`, whose message is the last line printed
+Writer = Callable[[Detector, Path], None]
 
 
 def on_tensorflow(write: Writer) -> Writer:
@@ -25,23 +28,36 @@ def on_tensorflow(write: Writer) -> Writer:
 
 
 def _in_new_process(write: Writer, model: Detector, folder: Path) -> None:
-    model.save(file := folder.with_suffix(".keras"))
+    """The backends' own output is hidden, so kdet's messages come back through a file."""
+    model.save(folder.with_suffix(".keras"))
     done = subprocess.run(
-        [sys.executable, "-m", __name__, str(file), str(folder)],
+        [sys.executable, "-m", __name__, str(folder)],
         input=pickle.dumps(write),
         env={**os.environ, "KERAS_BACKEND": "tensorflow"},
         capture_output=True,
     )
-    if done.returncode == _REFUSED:
-        raise InputError(done.stdout.decode().splitlines()[-1])
     if done.returncode:
         trace = done.stderr.decode(errors="replace")
         raise RuntimeError(f"exporting on the TensorFlow backend failed:\n{trace}")
+    outcome = json.loads(folder.with_suffix(".json").read_text())
+    for level, message in outcome["messages"]:
+        log.log(level, "%s", message)
+    if outcome["refusal"] is not None:
+        raise InputError(outcome["refusal"])
+
+
+def _as_new_process(write: Writer, folder: Path) -> None:
+    logger, kept = logging.getLogger("kdet"), BufferingHandler(sys.maxsize)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(kept)
+    refusal = None
+    try:
+        write(load_model(folder.with_suffix(".keras")), folder)
+    except InputError as error:
+        refusal = str(error)
+    messages = [(record.levelno, record.getMessage()) for record in kept.buffer]
+    folder.with_suffix(".json").write_text(json.dumps({"messages": messages, "refusal": refusal}))
 
 
 if __name__ == "__main__":
-    try:
-        pickle.load(sys.stdin.buffer)(load_model(sys.argv[1]), Path(sys.argv[2]))
-    except InputError as error:
-        print(error)
-        sys.exit(_REFUSED)
+    _as_new_process(pickle.load(sys.stdin.buffer), Path(sys.argv[1]))

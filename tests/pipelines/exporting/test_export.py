@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import resource
 from contextlib import contextmanager
 
@@ -14,10 +15,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kdet
 from kdet.pipelines.exporting.export import _thresholds
+from kdet.pipelines.exporting.tensorflow_process import _in_new_process
 from kdet.pipelines.inference.opening import open_model
 from tests.helpers.commands import refusal, run
 from tests.helpers.serving import assert_matches, unpadded
-from tests.helpers.support import tiny_backbone
+from tests.helpers.support import ROOT, tiny_backbone
 
 pytestmark = pytest.mark.xdist_group("export")
 
@@ -110,6 +112,19 @@ def test_a_remote_export_takes_the_next_number_in_the_store(darknet, tmp_path, m
     expected = {f"10/{file.name}": file.read_bytes() for file in local.iterdir()}
     found = {path.partition("/export/")[2]: store.cat(path) for path in store.find(url)}
     assert found == expected | {"9/model.cfg": b"older"}
+
+
+def warn_and_refuse(model, folder):
+    logging.getLogger("kdet.writer").warning("100%% of %s", model.class_names)
+    raise kdet.InputError("one line\nand another")
+
+
+@pytest.mark.slow
+def test_messages_come_back_from_the_process_that_exports_for_jax(tmp_path, caplog, monkeypatch):
+    monkeypatch.chdir(ROOT)  # where that process finds this module
+    with pytest.raises(kdet.InputError, match=r"^one line\nand another$"):
+        _in_new_process(warn_and_refuse, build(), tmp_path / "model")
+    assert caplog.record_tuples[-1][1:] == (logging.WARNING, "100% of ['a', 'b']")
 
 
 @contextmanager
