@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from kdet.detectors.base import Detector
@@ -29,7 +30,8 @@ class Trial:
     ) -> None:
         self.low = thresholds.score_threshold
         for picture in _patterns(model) if pictures is None else pictures[:MOST_PICTURES]:
-            found = model.candidates(ops.convert_to_tensor(picture[None], "float32"))
+            with tf.device("CPU"):  # a recent GPU convolves in TF32, which is too coarse to compare
+                found = model.candidates(ops.convert_to_tensor(picture[None], "float32"))
             boxes, self.scores = (ops.convert_to_numpy(values)[0] for values in found)
             if not np.isfinite(self.scores).all():
                 raise InputError("the model's scores are not finite, so its training has failed")
