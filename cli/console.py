@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,6 +16,14 @@ from kdet.storage.atomic import NO_ROOM, raising_no_room
 
 if TYPE_CHECKING:
     from kdet.pipelines.inference.opening import Model
+
+# What a device may add to run exports, by module. All of kdet would bring TensorFlow there.
+_SMALL_PACKAGES = {
+    "cv2": "opencv-python-headless",
+    **dict.fromkeys(("faster_coco_eval", "joblib", "tqdm"), "faster-coco-eval joblib tqdm"),
+    **dict.fromkeys(("jinja2", "matplotlib"), "jinja2 matplotlib"),
+    "fsspec": "fsspec",
+}
 
 
 class Commands(click.Group):
@@ -35,6 +44,8 @@ class Commands(click.Group):
             if missing == "kdet":
                 raise
             remedy = "`pip install kdet` adds all that kdet needs"
+            if missing in _SMALL_PACKAGES:
+                remedy = f"pip install {_SMALL_PACKAGES[missing]}"
             raise click.ClickException(f"this needs the module {missing}; {remedy}") from error
         except OSError as error:
             if error.filename is None and error.errno in NO_ROOM:
@@ -65,6 +76,11 @@ def start_runtime(model: str) -> "Model | str":
     from kdet.pipelines.inference.opening import needs_tensorflow, open_model
 
     if needs_tensorflow(model):
+        if find_spec("tensorflow") is None:  # the path may just be mistyped
+            raise InputError(
+                f"{model}: there is no LiteRT or ONNX export here, and any other model needs "
+                "TensorFlow, which is not installed"
+            )
         start_tensorflow()
         return model
     with _quiet():

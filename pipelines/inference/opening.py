@@ -70,7 +70,8 @@ def adjusted(
     check_size("max_detections", max_detections)
     if isinstance(opened := open_model(model), Export):
         raise InputError(
-            "an export's cap on detections, its NMS and its precision are part of its graph"
+            "an export's cap on detections, its NMS and its precision are part of its graph; "
+            "export again to change them"
         )
     if max_detections is not None:
         opened.keep_up_to(max_detections)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import keras
 import numpy as np
@@ -76,6 +77,14 @@ def test_predict_needs_only_the_runtime(model, versions, format, tmp_path):
     names = [found["label"] for found in printed["detections"]]
     assert names == kdet.predict(model, photo)[0].class_names
     assert Image.open(tmp_path / "out/a.jpg").size == (96, 64)
+
+
+def test_a_small_device_is_not_told_to_install_tensorflow(versions, tmp_path, monkeypatch):
+    (film := tmp_path / "film.mp4").touch()
+    for module in ("cv2", "tensorflow"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert refusal("predict", versions["onnx"], film).endswith("install opencv-python-headless")
+    assert "no LiteRT or ONNX export here" in refusal("predict", tmp_path / "mistyped", film)
 
 
 def test_eval_needs_no_tensorflow(versions, tmp_path):
