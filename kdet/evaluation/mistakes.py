@@ -122,7 +122,7 @@ def analyse(truths: Sequence[Truth], detections: Sequence[Detections], classes: 
 
     best = curve.best()
     kept = scores >= (best["threshold"] if best else -np.inf)
-    true_labels = np.append(truth.labels, -1)[targets]
+    true_labels = np.concatenate([truth.labels, [-1]])[targets]
     found = Findings(boxes, scores, labels, true_labels, outcomes, images).select(kept)
     rows = np.setdiff1d(np.flatnonzero(wanted), targets[kept])
     no_score, kind = np.full(len(rows), np.nan), np.full(len(rows), Outcome.MISSED)

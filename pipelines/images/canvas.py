@@ -23,7 +23,7 @@ class Fitted(NamedTuple):
 
     def in_picture(self, found: Detections) -> Detections:
         """From the canvas to the original pixels, without the boxes that lie on the padding."""
-        extent, size, offset = (np.array(pair[::-1] * 2, "float32") for pair in self[1:])
+        extent, size, offset = map(_per_corner, (self.extent, self.size, self.offset))
         boxes = ((found.boxes - offset) * (size / extent)).clip(0, size)
         return found._replace(boxes=boxes).select(box_areas(boxes) > 0)
 
@@ -48,6 +48,11 @@ def fitted(image: np.ndarray, canvas: Size, resize: str) -> Fitted:
     return Fitted(pixels, (height, width), (image.shape[0], image.shape[1]), (top, left))
 
 
+def _per_corner(size: Size) -> np.ndarray:
+    height, width = size
+    return np.array([width, height, width, height], "float32")
+
+
 def _averaged(image: np.ndarray, height: int, width: int) -> np.ndarray:
     """Bilinear, with a kernel as wide as the reduction. In uint8, Pillow would round twice."""
     bands = (band.convert("F") for band in Image.fromarray(image).split())
@@ -61,8 +66,13 @@ def _bilinear(image: np.ndarray, height: int, width: int) -> np.ndarray:
     above, below, share = _neighbours(image.shape[0], height)
     rows = _between(rows[above], rows[below], share[:, None])
     left, right, share = _neighbours(image.shape[1], width)
-    sides = (rows.take((3 * side[:, None] + np.arange(3)).ravel(), 1) for side in (left, right))
-    return _between(next(sides), next(sides), share.repeat(3)).reshape(height, width, 3)
+    mixed = _between(_columns(rows, left), _columns(rows, right), share.repeat(3))
+    return mixed.reshape(height, width, 3)
+
+
+def _columns(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The three values of the pixels at `places`, in each flat row."""
+    return rows.take((3 * places[:, None] + np.arange(3)).ravel(), axis=1)
 
 
 def _neighbours(old: int, new: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -42,9 +42,8 @@ def compared(model: "Detector", version: Path, dataset: Dataset) -> tuple[Figure
     if before is not None and before - after > USUAL_LOSS:
         log.warning("The export loses %.3f of AP, which is more than usual", before - after)
     size = sum(file.stat().st_size for file in version.rglob("*") if file.is_file())
-    return Figures(before, times[0], 4 * model.network.count_params()), Figures(
-        after, times[1], size
-    )
+    weights_size = 4 * model.network.count_params()
+    return Figures(before, times[0], weights_size), Figures(after, times[1], size)
 
 
 def _milliseconds(model: Model, pixels: np.ndarray) -> float:
