@@ -128,6 +128,8 @@ def _retinanet() -> dict[str, Preset]:
         small,
         summary="32 wide, two-layer towers, ATSS",
         backbone="mobilenetv3-small",
+        learning_rate=3e-3,
+        kernel_rms=2.0,
         options=small.options | {"neck": FeaturePyramid(32, "P5")},
     )
     large = replace(

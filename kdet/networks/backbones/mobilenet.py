@@ -29,6 +29,19 @@ SMALL = (
 MOBILENETS = {"mobilenetv3": (LARGE, 3), "mobilenetv3-small": (SMALL, 2)}
 
 
+@keras.saving.register_keras_serializable("kdet")
+class FixedDense(layers.Dense):
+    """A dense layer that is never trained, whichever stages are frozen."""
+
+    @property
+    def trainable(self) -> bool:
+        return False
+
+    @trainable.setter
+    def trainable(self, _: bool) -> None:
+        pass
+
+
 def mobilenet(
     network: str, frozen_norm: bool = False, pixels: PixelStatistics = IMAGENET
 ) -> keras.Model:
@@ -38,6 +51,9 @@ def mobilenet(
     """
     stages, with_relu = MOBILENETS[network]
     conv = partial(ConvNorm, frozen_norm=frozen_norm)
+    # The small model's gates are nearly shut, and the norms after them amplify a hundredfold.
+    # With those norms frozen, a gate that learnt to open would blow up the features.
+    dense = FixedDense if frozen_norm and stages is SMALL else layers.Dense
     images = keras.Input((None, None, 3), name="images")
     x = standardized(images, pixels)
     x = layers.Activation("hard_swish")(conv(16, 3, 2, name="conv_stem")(x))
@@ -53,7 +69,7 @@ def mobilenet(
             depthwise = conv(expanded, size, stride, groups=expanded, name=f"{name}-conv_dw")
             branch = activate()(depthwise(branch))
             if squeezed:
-                branch = _squeeze_and_excite(branch, squeezed, f"{name}-se")
+                branch = _squeeze_and_excite(branch, squeezed, f"{name}-se", dense)
             last = "conv_pwl" if stage else "conv_pw"
             branch = conv(filters, 1, name=f"{name}-{last}")(branch)
             x = layers.Add()([x, branch]) if stride == 1 and x.shape[-1] == filters else branch
@@ -62,9 +78,9 @@ def mobilenet(
     return keras.Model(images, {f"C{n}": x for n, x in enumerate(levels, 1)}, name=network)
 
 
-def _squeeze_and_excite(x: Tensor, squeezed: int, name: str) -> Tensor:
+def _squeeze_and_excite(x: Tensor, squeezed: int, name: str, dense: type[layers.Dense]) -> Tensor:
     gate = layers.GlobalAveragePooling2D()(x)
-    gate = layers.Dense(squeezed, "relu", name=f"{name}-conv_reduce")(gate)
-    gate = layers.Dense(x.shape[-1], "hard_sigmoid", name=f"{name}-conv_expand")(gate)
+    gate = dense(squeezed, "relu", name=f"{name}-conv_reduce")(gate)
+    gate = dense(x.shape[-1], "hard_sigmoid", name=f"{name}-conv_expand")(gate)
     gate = layers.Reshape((1, 1, x.shape[-1]))(gate)
     return layers.Multiply()([x, gate])

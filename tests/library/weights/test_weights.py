@@ -289,6 +289,20 @@ def test_imagenet_mobilenet_matches_timm(name, size):
         )
 
 
+def test_the_small_mobilenets_gates_stay_fixed_under_frozen_norms(tmp_path):
+    def gates(backbone):
+        weights = (layer.trainable_weights for layer in backbone.layers if "-se-" in layer.name)
+        return sum(map(len, weights))
+
+    assert gates(kdet.build_backbone("mobilenetv3-small", None)) == 36
+    require_imagenet("mobilenetv3-small")
+    model = kdet.build("retinanet", ["a"], "nano", image_size=64, freeze=0)
+    model.save(tmp_path / "m.keras")
+    for each in (model, kdet.load_model(tmp_path / "m.keras")):
+        assert gates(each.get_backbone()) == 0 < len(each.get_backbone().trainable_weights)
+        assert not any("-se-" in variable.path for variable in each.trainable_variables)
+
+
 def test_dinov2_matches_timm_on_the_image_shrunk_to_its_patches():
     torch, path = reference("torch"), require_imagenet("dinov2")
     options = {"checkpoint_path": str(path), "dynamic_img_size": True}
