@@ -51,8 +51,8 @@ def mobilenet(
     """
     stages, with_relu = MOBILENETS[network]
     conv = partial(ConvNorm, frozen_norm=frozen_norm)
-    # The small model's gates are nearly shut, and the norms after them amplify a hundredfold.
-    # With those norms frozen, a gate that learnt to open would blow up the features.
+    # In the small model, the norms after the gates amplify up to several hundred times. With
+    # those norms frozen, training the gates can blow up the features.
     dense = FixedDense if frozen_norm and stages is SMALL else layers.Dense
     images = keras.Input((None, None, 3), name="images")
     x = standardized(images, pixels)
