@@ -42,7 +42,7 @@ def evaluate(
     batch_size: int | None,
     as_json: bool,
 ) -> None:
-    """Measure the average precision of MODEL, a .keras file, a run folder or an export."""
+    """Measure the average precision of MODEL: a .keras file, a run, an export or coco."""
     if detections is not None and model is None:
         for_models = {"--precision": precision, "--save-detections": save_detections, "--iou": iou}
         for option, value in for_models.items():

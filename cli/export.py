@@ -10,12 +10,17 @@ from kdet.pipelines.portable.formats import FORMAT_NAMES, PORTABLE
 
 @click.command()
 @click.argument("model")
-@click.option("--out", required=True, metavar="DIR", help="Gets the next numbered version folder.")
+@click.option(
+    "--out",
+    default="export",
+    metavar="DIR",
+    help="Gets the next numbered version folder. [default: export]",
+)
 @click.option("--format", type=click.Choice(FORMAT_NAMES), default="savedmodel")
 @click.option(
     "--score",
     type=click.FloatRange(0, 1),
-    help="Lowest to report. [default: the model's best threshold]",
+    help="Lowest to report. [default: the model's best, or else 0.3]",
 )
 @options.iou
 @options.max_detections
@@ -39,6 +44,8 @@ def export(
 ) -> None:
     """Write MODEL, with decoding and NMS inside, for TF Serving, LiteRT or ONNX, or for Darknet.
 
+    MODEL is a .keras file, a run folder, or coco for a detector that knows COCO's classes.
+
     The train split of --data calibrates --int8, and its val split measures the export.
     """
     if format == "darknet" and (precision is not None or data):
@@ -50,13 +57,10 @@ def export(
     start_tensorflow()
     from kdet.pipelines.datasets.loading import load_dataset
     from kdet.pipelines.exporting.export import check_options, export
-    from kdet.pipelines.inference.exports.description import Export
     from kdet.pipelines.inference.opening import adjusted, open_model
 
     check_options(format, score, iou, int8, bool(data))
     detector = open_model(adjusted(model, max_detections, precision))
-    if isinstance(detector, Export):
-        raise click.UsageError("MODEL is an export already. Give a .keras file or a run folder.")
     if not data:
         click.echo(export(detector, out, format, score, iou))
         return

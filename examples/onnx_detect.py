@@ -29,9 +29,7 @@ photo = ImageOps.exif_transpose(Image.open(sys.argv[2])).convert("RGB")
 pixels, scale, offset = fitted(photo, about)
 names = ["boxes", "scores", "labels", "count"]
 found = dict(zip(names, session.run(names, {"images": pixels[None]}), strict=True))
-# An imported model has no threshold, and its count takes in weak boxes. kdet then cuts at 0.3.
-least = 0.3 if about["report_threshold"] is None else 0
-for row in np.flatnonzero(found["scores"][0, : found["count"][0]] > least):
+for row in range(found["count"][0]):
     corners = ((found["boxes"][0, row].reshape(2, 2) - offset) / scale).clip(0, photo.size)
     label, score = about["class_names"][found["labels"][0, row]], float(found["scores"][0, row])
     print(json.dumps({"box": corners.ravel().round(2).tolist(), "label": label, "score": score}))

@@ -54,7 +54,7 @@ def fetch_checkpoint(name: str) -> dict[str, np.ndarray]:
             raise InputError(
                 f"could not fetch {url} ({error}). Download it, run "
                 f"`kdet import torchvision FILE --model {name} --out coco.keras`, "
-                "and pass --weights coco.keras"
+                "and pass --weights coco.keras, or coco.keras as MODEL"
             ) from error
         return read_checkpoint(path)
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from kdet.detectors.base import Detector
 from kdet.errors import InputError, listed
-from kdet.factory import load_model
 from kdet.pipelines.datasets.loading import Data, load_dataset
 from kdet.pipelines.exporting.calibration import training_canvases
 from kdet.pipelines.exporting.darknet_files import write_darknet
 from kdet.pipelines.exporting.portable_files import write_portable
 from kdet.pipelines.exporting.saved_model import write_saved_model
 from kdet.pipelines.exporting.tensorflow_process import on_tensorflow
-from kdet.pipelines.inference.exports.description import Thresholds, versions
+from kdet.pipelines.inference.exports.description import DEFAULT_SCORE, Export, Thresholds, versions
+from kdet.pipelines.inference.opening import Model, open_model
 from kdet.pipelines.portable.formats import FORMAT_NAMES, PORTABLE
 from kdet.storage.atomic import scratch_folder
 from kdet.storage.reading import StrPath
@@ -22,7 +22,7 @@ from kdet.storage.remote import is_remote, writing_to
 
 
 def export(
-    model: Detector | StrPath,
+    model: Model | StrPath,
     out: StrPath,
     format: str = "savedmodel",
     score: float | None = None,
@@ -36,13 +36,14 @@ def export(
     Args:
         format: "savedmodel", "litert", "onnx" or "darknet".
         score: Where the default outputs cut. Default: the model's `report_threshold`, or without
-            one its `score_threshold`.
+            one 0.3, as in prediction.
         iou: The overlap above which NMS drops the weaker box. Default: the model's.
         int8: For "litert" and "onnx": quantise, with ranges from the training images of `data`.
         inspect: Called with the version's local folder before it appears. If it raises, none does.
     """
     check_options(format, score, iou, int8, data is not None)
-    detector = load_model(model)
+    if isinstance(detector := open_model(model), Export):
+        raise InputError("the model is an export already. Give a .keras file or a run folder")
     write = _writer(detector, format, _thresholds(detector, score, iou), data if int8 else None)
     with writing_to(out) as folder:
         folder.mkdir(parents=True, exist_ok=True)
@@ -104,5 +105,5 @@ def _thresholds(model: Detector, score: float | None, iou: float | None) -> Thre
     low, cut = float(model.score_threshold), model.report_threshold if score is None else score
     iou = float(model.nms_threshold if iou is None else iou)
     if cut is None:
-        return Thresholds(low, None, iou)
+        cut = max(low, DEFAULT_SCORE)
     return Thresholds(min(low, float(cut)), float(cut), iou)

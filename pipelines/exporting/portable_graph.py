@@ -13,9 +13,9 @@ from keras import layers
 
 from kdet.backend import cpu, loops
 from kdet.detectors.base import Detector
-from kdet.ops.boxes import area
 from kdet.ops.indexing import gather
 from kdet.padding import PADDING
+from kdet.pipelines.exporting.picture_extent import reaches_picture
 from kdet.pipelines.inference.exports.description import Thresholds
 from kdet.pipelines.portable.formats import INPUT, FormatModule
 
@@ -48,12 +48,13 @@ def portable_function(model: Detector, thresholds: Thresholds, format: FormatMod
             _in_plain_forms(model.network),
         ):
             best = model.shortlist(images)
-        valid = (best["scores"] > thresholds.score_threshold) & (area(best["boxes"]) > 0)
+        on_picture = reaches_picture(best["boxes"], images, model.resize)
+        valid = on_picture & (best["scores"] > thresholds.score_threshold)
         limits = (thresholds.nms_threshold, model.max_detections)
         rows = suppress(best["boxes"], best["labels"], valid, *limits)
         found = rows >= 0
         kept = {key: gather(column, tf.maximum(rows, 0)) for key, column in best.items()}
-        reported = found & (kept["scores"] > thresholds.cut)
+        reported = found & (kept["scores"] > thresholds.report_threshold)
         return (
             tf.where(found[..., None], kept["boxes"], 0.0),
             tf.where(found, kept["scores"], 0.0),

@@ -49,8 +49,7 @@ def served_functions(model: Detector, thresholds: Thresholds) -> dict[str, Any]:
         return detect(images, *proposals), codes
 
     def reported(found: Tensors) -> Tensors:
-        if thresholds.report_threshold is not None:
-            found = _only(found, found["scores"] > thresholds.report_threshold)
+        found = _only(found, found["scores"] > thresholds.report_threshold)
         return {**found, "class_names": tf.gather(names, found["labels"] % len(names))}
 
     @taking(fitted)

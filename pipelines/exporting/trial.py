@@ -8,7 +8,7 @@ from keras import ops
 
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
-from kdet.evaluation.types import box_areas
+from kdet.pipelines.exporting.picture_extent import reaches_picture
 from kdet.pipelines.inference.exports.description import Thresholds
 from kdet.pipelines.inference.exports.portable import PortableModel
 
@@ -39,7 +39,9 @@ class Trial:
             self.picture, self.boxes = picture, np.broadcast_to(boxes, (*self.scores.shape, 4))
             # Only the shortlist can be detected.
             least = np.sort(self.scores, axis=None)[-model.max_candidates :][0]
-            counts = (self.scores >= least) & (box_areas(boxes) > 0)
+            in_a_row = boxes.reshape(1, -1, 4).astype("float32")
+            on_picture = reaches_picture(in_a_row, picture[None], model.resize).numpy()
+            counts = (self.scores >= least) & on_picture.reshape(boxes.shape[:2])
             self.best = float(self.scores.max(initial=self.low, where=counts))
             if self.best > self.low:
                 break

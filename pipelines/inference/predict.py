@@ -17,7 +17,7 @@ from kdet.pipelines.images.live import LiveSource
 from kdet.pipelines.images.pillow_files import upright_pixels
 from kdet.pipelines.images.selective_search import padded, search
 from kdet.pipelines.images.video import read_frames
-from kdet.pipelines.inference.exports.description import Export
+from kdet.pipelines.inference.exports.description import DEFAULT_SCORE, Export
 from kdet.pipelines.inference.opening import Model, open_model
 from kdet.pipelines.inference.pacing import one_by_one, paced
 from kdet.pipelines.inference.runner import find
@@ -25,8 +25,6 @@ from kdet.pipelines.inference.sources import Picture, Source, expand, frames_of,
 from kdet.storage.reading import StrPath
 
 log = logging.getLogger(__name__)
-
-DEFAULT_SCORE = 0.3  # for a model without a `report_threshold`
 
 
 @dataclass(frozen=True)

@@ -19,18 +19,15 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 DESCRIPTION = "assets.extra/kdet.json"  # its place in a SavedModel
 INCOMPLETE = "the export is incomplete or damaged"
+DEFAULT_SCORE = 0.3  # for a model without a `report_threshold`
 
 
 class Thresholds(NamedTuple):
     """Those of an export's graph, which may differ from the detector's."""
 
     score_threshold: float  # of the long list, so nothing below it can be had
-    report_threshold: float | None  # where the default outputs cut that list
+    report_threshold: float  # where the default outputs cut that list
     nms_threshold: float
-
-    @property
-    def cut(self) -> float:
-        return self.score_threshold if self.report_threshold is None else self.report_threshold
 
 
 _COPIED = (

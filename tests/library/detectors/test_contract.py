@@ -169,7 +169,8 @@ def test_the_export_matches_predict_in_the_cpp_loader(overfitted, tmp_path):
     files = np.array([path.read_bytes() for path in paths], object)
     requests = [("serving_default", {"image_bytes": files, **more})]
     requests += [("pixels", {"images": X, **given})]
-    from_files, from_pixels = cpp_loader.run(kdet.export(overfitted, tmp_path / "export"), requests)
+    version = kdet.export(overfitted, tmp_path / "export", score=overfitted.score_threshold)
+    from_files, from_pixels = cpp_loader.run(version, requests)
 
     predictions = kdet.predict(overfitted, paths, overfitted.score_threshold)
     assert min(len(prediction.labels) for prediction in predictions[:-1]) > 0

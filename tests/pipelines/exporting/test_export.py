@@ -67,7 +67,7 @@ def test_two_signatures_cut_at_the_report_threshold_and_the_long_list_stays(tmp_
 @pytest.mark.parametrize(
     ("report", "score", "iou", "expected"),
     [
-        (None, None, None, (0.005, None, 0.45)),
+        (None, None, None, (0.005, 0.3, 0.45)),
         (0.4, None, None, (0.005, 0.4, 0.45)),
         (0.4, 0.6, 0.0, (0.005, 0.6, 0.0)),
         (0.4, 0.0, 0.7, (0.0, 0.0, 0.7)),

@@ -58,7 +58,7 @@ def model():
 def version(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("private-folder")
     (out / "9").mkdir()
-    return kdet.export(model, out)
+    return kdet.export(model, out, score=0.0)
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +160,7 @@ def test_an_export_opens_as_a_model(model, version, served, paths, expected):
     assert version.name == "10"  # which sorts before 9 as text
     for key in ("name", "class_names", "score_threshold", "nms_threshold", "tile"):
         assert getattr(served, key) == getattr(model, key)
-    assert (served.trained_on, served.report_threshold) == ("", None)
+    assert (served.trained_on, served.report_threshold) == ("", 0.0)
     assert (served.max_detections, served.search_size, served.parents) == (20, False, [])
     assert_matches(served.detect([path.read_bytes() for path in paths], None), expected)
     assert open_model(served) is served and open_model(model) is model
@@ -182,7 +182,7 @@ def test_python_clients_of_the_object_detection_api_call_the_model(model, served
 @pytest.mark.slow
 def test_an_export_with_proposals(tmp_path, paths):
     model = build("fast-rcnn", max_proposals=12, search_size=48, score_threshold=0.0)
-    served = open_model(version := kdet.export(model, tmp_path))
+    served = open_model(version := kdet.export(model, tmp_path, score=0.0))
     assert (served.max_proposals, served.search_size) == (12, 48)
     assert json.loads((version / "assets.extra/kdet.json").read_text())["needs_proposals"] is True
     files, proposals = [path.read_bytes() for path in paths], kdet.propose(model, paths)

@@ -52,7 +52,7 @@ def test_a_float_export_gives_the_models_boxes(name, tmp_path, monkeypatch):
 def test_roi_pooling_in_openvino(tmp_path):
     """Near regions pool the same cells, and so tie. With every box kept, their order is moot."""
     model = tiny("faster-rcnn", max_detections=32, nms_threshold=1.0)
-    found = in_openvino(kdet.export(model, tmp_path, "onnx") / "model.onnx", PIXELS)
+    found = in_openvino(kdet.export(model, tmp_path, "onnx", 0.0) / "model.onnx", PIXELS)
     assert found["count"].min() > 12
     assert_matches(whole_lists(found), kdet.predict(model, PIXELS, 0.0))
 
@@ -92,7 +92,7 @@ def test_an_imported_darknet_model_on_photos(fastest, real_data):
 
 @pytest.mark.xdist_group("portable")
 def test_a_centred_model_on_photos_whose_boxes_reach_the_padding(fastest, real_data, monkeypatch):
-    """The graph does not depend on the resize rule, so the files serve for this one too."""
+    """The files stretch, so it is kdet and not their graph that drops the boxes on the padding."""
     model, files = fastest
     photos = [real_data / f"coco30/val2017/{number:012}.jpg" for number in (6818, 297343, 311303)]
     exports = [kdet.open_model(file) for file in files.values()]

@@ -13,7 +13,10 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 import kdet
+from kdet.padding import DARKNET_GREY, FILL
 from kdet.pipelines.exporting import portable_files
+from kdet.pipelines.exporting.picture_extent import reaches_picture
+from kdet.pipelines.images.canvas import fitted
 from kdet.pipelines.portable import formats
 from tests.helpers.commands import refusal, run
 from tests.helpers.datasets import scenes, write_voc
@@ -59,6 +62,28 @@ def test_pictures_of_any_size_give_the_models_boxes(model, versions, format, tmp
     opened = kdet.open_model(version)
     assert (opened.class_names, opened.image_size, opened.tile) == (NAMES, (64, 96), None)
     assert b"0123456789ab" not in file_in(version).read_bytes()
+
+
+def test_boxes_on_the_padding_take_no_place_from_those_on_the_picture(model, versions, format):
+    strips = [PIXELS[0, :6], PIXELS[1, :, :9]]
+    expected = kdet.predict(model, strips, 0.0)
+    assert [len(found.scores) for found in expected] == [model.max_detections] * 2
+    assert_matches(kdet.predict(versions[format], strips, 0.0), expected)
+
+
+@pytest.mark.parametrize(
+    ("resize", "expected"),
+    [("letterbox", [1, 1, 0, 0, 0]), ("centred", [0, 1, 1, 0, 0]), ("stretch", [1, 1, 1, 1, 0])],
+)
+def test_the_padding_is_told_from_the_canvas(resize, expected):
+    picture = PIXELS[0, :20].copy()
+    picture[5:9], picture[:, 3:50] = FILL, DARKNET_GREY  # its own grey is no padding
+    canvas = fitted(picture, (64, 96), resize).pixels
+    spans = [(19.5, 22), (6, 22.5), (20, 30), (42, 64), (9, 9)]
+    boxes = np.float32([[[10, top, 20, bottom] for top, bottom in spans]])
+    assert_array_equal(reaches_picture(boxes, canvas[None], resize)[0], expected)
+    turned = reaches_picture(boxes[..., [1, 0, 3, 2]], canvas.swapaxes(0, 1)[None], resize)
+    assert_array_equal(turned[0], expected)
 
 
 @pytest.mark.slow
@@ -111,7 +136,7 @@ def test_tiles_in_every_format(tmp_path):
     expected = kdet.predict(model, paths, model.score_threshold)
     assert len(expected[0].scores) > 3 * model.max_detections
     for format in ("litert", "onnx", "savedmodel"):
-        version = kdet.export(model, tmp_path / "export", format)
+        version = kdet.export(model, tmp_path / "export", format, model.score_threshold)
         assert kdet.open_model(version).tile == (48, 72)
         assert_matches(kdet.predict(version.parent, paths, model.score_threshold), expected)
 
