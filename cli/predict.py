@@ -1,6 +1,5 @@
 import json
 import signal
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -13,7 +12,7 @@ from kdet.cli import options
 from kdet.cli.console import start_runtime
 
 if TYPE_CHECKING:
-    from kdet.pipelines.inference.predict import Prediction
+    from kdet.pipelines.inference.results import Prediction
 
 
 @click.command()
@@ -25,15 +24,17 @@ if TYPE_CHECKING:
     help="Lowest to report. [default: the model's best, or else 0.3]",
 )
 @options.iou
+@click.option("--classes", multiple=True, metavar="A,B", help="Report only these. [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each image.")
 @click.option(
     "--format",
     "formats",
-    type=click.Choice(["jsonl", "coco", "yolo"]),
+    type=click.Choice(["jsonl", "csv", "coco", "voc", "yolo"]),
     multiple=True,
-    help="What to write to DIR; may be repeated. [default: jsonl]",
+    help="What to write to DIR; may be repeated. coco, voc and yolo give a dataset to correct "
+    "and train on. [default: jsonl]",
 )
-@click.option("--no-pictures", is_flag=True, help="Do not draw the boxes.")
+@click.option("--no-pictures", is_flag=True, help="Neither draw nor copy pictures.")
 @options.max_detections
 @options.precision
 @options.batch_size
@@ -47,6 +48,7 @@ def predict(
     paths: list[str],
     score: float | None,
     iou: float | None,
+    classes: list[str],
     as_json: bool,
     formats: list[str],
     no_pictures: bool,
@@ -57,13 +59,18 @@ def predict(
 ) -> None:
     """Find objects with MODEL in images, videos, folders or patterns such as 'photos/**/*.jpg'.
 
+    MODEL is a .keras file, a run folder, an export, or coco for a detector that knows COCO's
+    classes.
+
     PATH may also be one camera's number, such as 0, or a stream's URL. Ctrl-C ends it.
     """
     started = start_runtime(model)
     from kdet.pipelines.images.live import LiveSource
-    from kdet.pipelines.inference.opening import adjusted, open_model
-    from kdet.pipelines.inference.outputs import saving
+    from kdet.pipelines.inference.class_choice import chosen_labels
+    from kdet.pipelines.inference.opening import adjusted, means_published, open_model
+    from kdet.pipelines.inference.outputs.saving import saving
     from kdet.pipelines.inference.predict import predictions_of
+    from kdet.pipelines.inference.published import real_classes
     from kdet.pipelines.inference.sources import expand, live_frames
     from kdet.storage.paths import unused_path
 
@@ -72,9 +79,10 @@ def predict(
     if len(pictures) > 1:  # the shell may have expanded a pattern
         pictures = [picture._replace(optional=True) for picture in pictures]
     detector = open_model(adjusted(started, max_detections, precision, iou))
-    predictions = predictions_of(
-        detector, live_frames(live) if live else pictures, score, batch_size
-    )
+    if not classes and means_published(model):
+        classes = real_classes()
+    sources = live_frames(live) if live else pictures
+    predictions = predictions_of(detector, sources, score, batch_size, classes=classes or None)
     # Make the first prediction before any folder, so that a failure leaves no files behind.
     predictions = chain([next(predictions)], predictions)
     if live:
@@ -83,9 +91,9 @@ def predict(
         _print(predictions, as_json)
         return
     folder = out or unused_path(Path("runs", "predict"))
-    inputs = [picture.source for picture in pictures if isinstance(picture.source, Path)]
-    names = detector.class_names
-    with saving(predictions, folder, formats or ["jsonl"], names, inputs, not no_pictures) as saved:
+    names = [detector.class_names[label] for label in chosen_labels(detector, classes or None)]
+    formats = formats or ["jsonl"]
+    with saving(predictions, folder, formats, names, pictures, not no_pictures) as saved:
         _print(saved, as_json)
 
 
@@ -113,8 +121,4 @@ def _print(predictions: Iterable["Prediction"], as_json: bool) -> None:
         if as_json:
             click.echo(json.dumps(prediction.to_json()))
         else:
-            counts = Counter(prediction.class_names).most_common()
-            found = ", ".join(f"{count} {name}" for name, count in counts)
-            frame = "" if prediction.frame is None else f", frame {prediction.frame}"
-            image = click.format_filename(str(prediction.image))
-            click.echo(f"{image}{frame}: {found or 'nothing'}")
+            click.echo(click.format_filename(prediction.summary()))

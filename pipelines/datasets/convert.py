@@ -7,8 +7,7 @@ from pathlib import Path
 
 from kdet.errors import InputError
 from kdet.pipelines.datasets.dataset import Dataset
-from kdet.pipelines.datasets.formats.layout import loose
-from kdet.pipelines.datasets.formats.writers import WRITERS
+from kdet.pipelines.datasets.formats.writers import WRITERS, free_stem
 from kdet.pipelines.datasets.joining.classes import ClassChoice
 from kdet.pipelines.datasets.joining.request import Paths
 from kdet.pipelines.datasets.loading import Data, load_dataset, request_for
@@ -53,7 +52,8 @@ def _write(dataset: Dataset, folder: Path, format: str) -> None:
         chosen["train"] = dataset.split("train")  # other trainers would learn the copies of val
     splits = {}
     for name, records in chosen.items():
-        splits[name] = {_free_stem(r.path.stem, taken): r for r in _fitted(records, format, name)}
+        fitted = _fitted(records, format, name)
+        splits[name] = {free_stem(_safe_stem(record), taken): record for record in fitted}
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder, folder) as scratch:
         WRITERS[format](scratch, dataset.class_names, splits)
@@ -71,15 +71,9 @@ def _for_yolo(dataset: Dataset) -> dict[str, list[Record]]:
     return dataset.used_splits()
 
 
-def _free_stem(stem: str, taken: set[str]) -> str:
-    """A stem that clashes with none in `taken` on any file system, and is safe in a list file."""
-    free = stem = re.sub(r"[^\w .()+@,=\u0300-\u036f-]|^[ .]| $", "_", stem)
-    number = 1
-    while loose(free) in taken:
-        number += 1
-        free = f"{stem}-{number}"
-    taken.add(loose(free))
-    return free
+def _safe_stem(record: Record) -> str:
+    """On any file system, and in a list file."""
+    return re.sub(r"[^\w .()+@,=\u0300-\u036f-]|^[ .]| $", "_", record.path.stem)
 
 
 def _fitted(records: list[Record], format: str, split: str) -> list[Record]:

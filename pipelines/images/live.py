@@ -3,13 +3,13 @@
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from threading import Condition, Event, Thread
 from typing import Any
 
-import numpy as np
-
 from kdet.errors import InputError
+from kdet.pipelines.images.video import Frame, time_of_frame
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,11 @@ class LiveSource:
         """End `frames` as if the source had ended. Any thread, or a signal's handler, may call."""
         self._is_stopped.set()
 
-    def frames(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Frame 0, and then the latest whenever one is asked for, each as its number and RGB."""
+    def frames(self) -> Iterator[Frame]:
+        """Frame 0, and then the latest whenever one is asked for.
+
+        A frame's time is when it arrived after frame 0, or for a recording its place in that.
+        """
         import cv2  # slow to import
 
         capture = self._opened()
@@ -66,11 +69,11 @@ class LiveSource:
         # A recording at a URL arrives as fast as it is read, so nothing need be dropped.
         is_recording = capture.get(cv2.CAP_PROP_FRAME_COUNT) > 1
         reader = _Reader(capture, self._is_stopped, drops=not is_recording)
-        latest: tuple[int, np.ndarray] | None = (0, first)
+        latest: Frame | None = Frame(first, 0, 0.0)
         taken = 0
         try:
             while latest is not None:
-                yield latest[0], cv2.cvtColor(latest[1], cv2.COLOR_BGR2RGB)
+                yield latest._replace(pixels=cv2.cvtColor(latest.pixels, cv2.COLOR_BGR2RGB))
                 taken, latest = taken + 1, reader.take()
         finally:
             self.stop()
@@ -93,12 +96,12 @@ class _Reader:
     def __init__(self, capture: Any, is_stopped: Event, drops: bool) -> None:
         self.count = 1  # with frame 0
         self._capture, self._is_stopped, self._drops = capture, is_stopped, drops
-        self._latest: tuple[int, np.ndarray] | None = None
+        self._latest: Frame | None = None
         self._has_ended, self._changed = False, Condition()
         self._thread = Thread(target=self._read, daemon=True)
         self._thread.start()
 
-    def take(self) -> tuple[int, np.ndarray] | None:
+    def take(self) -> Frame | None:
         """The latest frame that has not been taken, or None at the end."""
         with self._changed:
             self._changed.wait_for(lambda: self._latest or self._has_ended)
@@ -116,11 +119,16 @@ class _Reader:
         def has_room() -> bool:
             return self._drops or self._latest is None or self._is_stopped.is_set()
 
+        start, seconds = time.monotonic(), 0.0
         try:
             while not self._is_stopped.is_set() and (frame := self._capture.read()[1]) is not None:
+                if self._drops:
+                    seconds = time.monotonic() - start
+                else:
+                    seconds = time_of_frame(self._capture, seconds)
                 with self._changed:
                     self._changed.wait_for(has_room)
-                    self._latest, self.count = (self.count, frame), self.count + 1
+                    self._latest, self.count = Frame(frame, self.count, seconds), self.count + 1
                     self._changed.notify_all()
         finally:
             self._capture.release()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,7 +19,17 @@ USUAL_RATE = 25  # for a video that states none
 MOST_TICKS = 65_535  # in a second of MPEG-4, where a frame lasts a whole number of them
 
 
+class Frame(NamedTuple):
+    pixels: np.ndarray
+    number: int  # from 0
+    time: float  # in seconds from the start
+
+
 def read_frames(path: Path, start: int = 0) -> Iterator[np.ndarray]:
+    return (frame.pixels for frame in timed_frames(path, start))
+
+
+def timed_frames(path: Path, start: int = 0) -> Iterator[Frame]:
     import cv2  # slow to import
 
     with _opened(path) as video:
@@ -28,12 +38,28 @@ def read_frames(path: Path, start: int = 0) -> Iterator[np.ndarray]:
         count, frame = start, video.read()[1]
         if frame is None:
             raise FileError(path, "not a video, or a damaged one")
+        time = None
         while frame is not None:
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+            time = time_of_frame(video, time)
+            yield Frame(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), count, time)
             count, frame = count + 1, video.read()[1]
         stated = video.get(cv2.CAP_PROP_FRAME_COUNT)
         if count < 0.95 * stated - 2:  # some containers only estimate their count
             log.warning("%s: ends after %d of %d frames, so may be damaged", path, count, stated)
+
+
+def time_of_frame(video: Any, before: float | None) -> float:
+    """The seconds into a recording of the frame just read. `before` is the previous frame's.
+
+    A phone's video has no steady rate, so the rate serves only where a frame has no time stamp.
+    """
+    import cv2
+
+    stamp = max(video.get(cv2.CAP_PROP_POS_MSEC) / 1000, 0.0)
+    if before is None or stamp > before:
+        return stamp
+    rate = video.get(cv2.CAP_PROP_FPS)
+    return before + 1 / (rate if rate > 0 else USUAL_RATE)
 
 
 @contextmanager

@@ -49,6 +49,7 @@ def find_in_batches(
     score: float,
     batch_size: int | None,
     iou: float | None,
+    labels: np.ndarray | None = None,
 ) -> Iterator[Found]:
     if batch_size is None:
         batch_size = default_batch_size()
@@ -59,7 +60,8 @@ def find_in_batches(
     ahead = 2 if model.tile else 2 * batch_size  # pictures to tile are large, and make many rows
     parts = []
     for batch, rows in _batches(read_ahead(partial(_pieces, model), pictures, ahead), batch_size):
-        for piece, detections in zip(batch, _run(model, batch, rows, score, iou), strict=False):
+        found = _run(model, batch, rows, score, iou, labels)
+        for piece, detections in zip(batch, found, strict=False):
             if piece.tile is not None:
                 parts.append((piece.tile, detections))
                 if not piece.is_last:
@@ -114,7 +116,12 @@ def _pieces(model: Detector, picture: Picture) -> Iterable[_Piece]:
 
 
 def _run(
-    model: Detector, batch: list[_Piece], rows: int, score: float, iou: float
+    model: Detector,
+    batch: list[_Piece],
+    rows: int,
+    score: float,
+    iou: float,
+    labels: np.ndarray | None,
 ) -> list[Detections]:
     """A short last batch is filled up to `rows` with repeats: each new shape is a compilation."""
     batch = (batch * rows)[:rows]
@@ -123,6 +130,9 @@ def _run(
     with tf.device("CPU"):
         inputs = images.inputs(padded(proposals, model.max_proposals) if proposals else None)
     shortlist = compiling.run(model.shortlist, keras.tree.map_structure(np.asarray, inputs))
+    if labels is not None:
+        is_wanted = np.isin(shortlist["labels"], labels)
+        shortlist = shortlist | {"scores": np.where(is_wanted, shortlist["scores"], -np.inf)}
     if images.offset.any():
         with tf.device("CPU"):
             shortlist = without_offsets(shortlist, images.offset)

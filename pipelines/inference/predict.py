@@ -2,81 +2,23 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from kdet.errors import InputError
-from kdet.evaluation.types import Detections
-from kdet.pipelines.images.drawing import draw_detections, save_picture
 from kdet.pipelines.images.live import LiveSource
-from kdet.pipelines.images.pillow_files import upright_pixels
 from kdet.pipelines.images.selective_search import padded, search
-from kdet.pipelines.images.video import read_frames
+from kdet.pipelines.inference.class_choice import Classes, chosen_labels
 from kdet.pipelines.inference.exports.description import DEFAULT_SCORE, Export
 from kdet.pipelines.inference.opening import Model, open_model
 from kdet.pipelines.inference.pacing import one_by_one, paced
+from kdet.pipelines.inference.results import Prediction, Predictions
 from kdet.pipelines.inference.runner import find
 from kdet.pipelines.inference.sources import Picture, Source, expand, frames_of, live_frames
 from kdet.storage.reading import StrPath
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One image's or frame's detections, best first, in its upright pixels."""
-
-    image: Path | np.ndarray | LiveSource  # for a frame, the video, camera or stream
-    boxes: np.ndarray  # [n, 4] xyxy
-    scores: np.ndarray  # [n]
-    labels: np.ndarray  # [n] indices into the model's class list
-    class_names: list[str]  # [n]
-    size: tuple[int, int]  # height and width
-    frame: int | None = None  # from 0
-    name: str = "image"  # the file's stem, with folders if two inputs share one
-    bit_depth: int = 16  # the model's, for drawing
-    pixels: np.ndarray | None = field(default=None, repr=False)  # only of a live frame
-
-    @property
-    def stem(self) -> str:
-        return self.name if self.frame is None else f"{self.name}_{self.frame:06}"
-
-    @property
-    def detections(self) -> Detections:
-        return Detections(self.boxes, self.scores, self.labels)
-
-    def to_json(self) -> dict[str, Any]:
-        rows = zip(self.boxes.tolist(), self.class_names, self.scores.tolist(), strict=True)
-        return {
-            "image": None if isinstance(self.image, np.ndarray) else str(self.image),
-            **({} if self.frame is None else {"frame": self.frame}),
-            "detections": [
-                {"box": [round(v, 2) for v in box], "label": name, "score": round(score, 5)}
-                for box, name, score in rows
-            ],
-        }
-
-    def draw(self, pixels: np.ndarray | None = None) -> Image.Image:
-        """The picture with labelled boxes. It is read again, unless its `pixels` are given."""
-        source = self._source() if pixels is None else np.asarray(pixels)
-        picture = Image.fromarray(upright_pixels(source, self.bit_depth))
-        return draw_detections(picture, self.detections, self.class_names)
-
-    def _source(self) -> Path | np.ndarray:
-        if isinstance(self.image, LiveSource):
-            return np.asarray(self.pixels)
-        if self.frame is not None and isinstance(self.image, Path):
-            return next(read_frames(self.image, self.frame))
-        return self.image
-
-    def save_picture(self, folder: Path) -> Path:
-        """Draw into `folder` under the image's own name, numbered if that is taken."""
-        return save_picture(self.draw(), folder, self.stem)
 
 
 def predict(
@@ -85,19 +27,21 @@ def predict(
     score: float | None = None,
     batch_size: int | None = None,
     iou: float | None = None,
-) -> list[Prediction]:
-    """Detect objects above `score` in images, videos, folders, patterns or uint8 RGB arrays.
+    classes: Classes | None = None,
+) -> Predictions:
+    """Detect objects above `score` in images, videos, folders, patterns, or RGB or grey arrays.
 
     An unreadable file in a folder or pattern is logged and passed over. A named one is an error.
     `score` is by default the model's `report_threshold`, or 0.3 if it has none. `batch_size` is
     by default 8, and up to 32 on a large GPU. `iou` stands in for the model's `nms_threshold`.
+    `classes`, such as ["cat", "dog"] or "cat,dog", are the only ones to report.
     """
     pictures: Iterable[Picture]
     if isinstance(images, Iterator):
         pictures = chain.from_iterable(map(expand, images))
     else:
         pictures = expand(images)
-    return list(predictions_of(open_model(model), pictures, score, batch_size, iou))
+    return Predictions(predictions_of(open_model(model), pictures, score, batch_size, iou, classes))
 
 
 def stream_predictions(
@@ -106,6 +50,7 @@ def stream_predictions(
     score: float | None = None,
     batch_size: int | None = None,
     iou: float | None = None,
+    classes: Classes | None = None,
 ) -> Iterator[Prediction]:
     """`predict`, one at a time. An iterator, such as a camera's frames, is read as it goes.
 
@@ -124,7 +69,7 @@ def stream_predictions(
         pictures = chain.from_iterable([None] if group is None else group for group in groups)
     else:
         pictures = expand(images)
-    return predictions_of(open_model(model), pictures, score, batch_size, iou)
+    return predictions_of(open_model(model), pictures, score, batch_size, iou, classes)
 
 
 def predictions_of(
@@ -133,25 +78,36 @@ def predictions_of(
     score: float | None = None,
     batch_size: int | None = None,
     iou: float | None = None,
+    classes: Classes | None = None,
 ) -> Iterator[Prediction]:
     """A None among `pictures` is a pause in a live source."""
     _check_limits(model, score, iou)
+    labels = None if classes is None else np.array(chosen_labels(model, classes))
     if score is None:
         score = DEFAULT_SCORE if model.report_threshold is None else model.report_threshold
     pictures, cap, read, has_warned = iter(pictures), model.max_detections, False, False
     if (first := next(filter(None, pictures), None)) is None:
         return
     frames = frames_of(chain([first], pictures))
-    for picture, size, found in find(model, frames, score, batch_size, iou):
+    for picture, size, found in find(model, frames, score, batch_size, iou, labels):
         read = True
         if len(found.labels) == cap and not (has_warned or model.tile):
             has_warned = True
             log.warning("A picture reached the cap of %d detections; see --max-detections", cap)
-        names = [model.class_names[label] for label in found.labels]
+        if labels is not None:
+            found = found.select(np.isin(found.labels, labels))
         image = picture.video or picture.source
-        pixels = np.asarray(picture.source) if isinstance(image, LiveSource) else None
         yield Prediction(
-            image, *found, names, size, picture.frame, picture.stem, model.bit_depth, pixels
+            image,
+            *found,
+            class_names=[model.class_names[label] for label in found.labels],
+            size=size,
+            frame=picture.frame,
+            name=picture.stem,
+            bit_depth=model.bit_depth,
+            pixels=np.asarray(picture.source) if isinstance(image, LiveSource) else None,
+            time=picture.time,
+            folders=picture.folders,
         )
     if not read:
         raise InputError("none of the files could be read")

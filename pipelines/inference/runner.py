@@ -26,16 +26,18 @@ def find(
     score: float,
     batch_size: int | None = None,
     iou: float | None = None,
+    labels: np.ndarray | None = None,
 ) -> Iterator[Found]:
     """Results in order, for every picture that can be read.
 
     A None is a pause in the source: all results so far are given before any more is read.
+    Only `labels` take places under a detector's cap. An export's graph gives all its classes.
     """
     if isinstance(model, Export):
         return filter(None, read_ahead(partial(_by_export, model, score), pictures, 2))
     from kdet.pipelines.inference.batching import find_in_batches  # imports TensorFlow
 
-    return find_in_batches(model, pictures, score, batch_size, iou)
+    return find_in_batches(model, pictures, score, batch_size, iou, labels)
 
 
 def _by_export(model: Export, score: float, picture: Picture) -> list[Found]:

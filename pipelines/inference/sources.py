@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from kdet.errors import InputError
 from kdet.evaluation.types import Detections
+from kdet.pipelines.datasets.formats.predicted import OUTPUT_MARK
 from kdet.pipelines.images import pillow_files, video
 from kdet.pipelines.images.live import LiveSource
 from kdet.pipelines.images.pillow_files import stored_pixels
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 Source = StrPath | np.ndarray | int  # a number is a camera
 
 SUFFIXES = pillow_files.SUFFIXES | video.SUFFIXES
-OUTPUT_MARK = ".kdet-predictions"  # in a folder that `kdet predict` made
 
 
 class Picture(NamedTuple):
@@ -33,6 +33,8 @@ class Picture(NamedTuple):
     video: Path | LiveSource | None = None
     frame: int | None = None  # in that video, from 0
     stem: str = "image"  # for the files that are written about it
+    folders: tuple[str, ...] = ()  # that lead to it from the folder that was given
+    time: float | None = None  # of a frame, in seconds
 
     def fail(self, error: InputError) -> None:
         if not self.optional:
@@ -51,25 +53,55 @@ def expand(images: Source | Iterable[Source]) -> list[Picture]:
     single = isinstance(images, int | str | os.PathLike | Image.Image)
     items: Any = [images] if single or getattr(images, "ndim", 4) < 4 else images
     pictures: list[Picture] = []
+    homes = set()
     for item in items:
         if live := LiveSource.named_by(item):
             raise InputError(f"{live} may never end, so give it alone, to a streaming prediction")
         if isinstance(item, str | os.PathLike):
             pictures += _files(item)
-            continue
-        if isinstance(item, Image.Image):
-            item = ImageOps.exif_transpose(item)
-            if (deep := pillow_files.deep_pixels(item)) is not None:  # the model has its scale
-                pictures.append(Picture(deep))
-                continue
-            item = stored_pixels(item)
-        array = np.asarray(item)
-        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
-            raise InputError(
-                f"an image array must be uint8 RGB [h, w, 3], not {array.dtype} {list(array.shape)}"
-            )
-        pictures.append(Picture(array))
-    return _with_stems(pictures)
+            homes.add(_home(Path(item)))
+        else:
+            pictures.append(Picture(_pixels(item)))
+    return _with_folders(_with_stems(pictures), homes)
+
+
+def _pixels(item: Any) -> np.ndarray:
+    """RGB [h, w, 3]. 16 bits stay, since it is the model that has their scale."""
+    if isinstance(item, Image.Image):
+        item = ImageOps.exif_transpose(item)
+        deep = pillow_files.deep_pixels(item)
+        item = stored_pixels(item) if deep is None else deep
+    array = np.asarray(item)
+    is_grey = array.ndim == 2 or array.shape[2:] == (1,)
+    is_picture = array.size > 0 and (is_grey or array.shape[2:] == (3,))
+    if not is_picture or array.dtype not in (np.uint8, np.uint16):
+        raise InputError(
+            "an image array must be uint8 RGB [h, w, 3] or grey [h, w], or the same in uint16, "
+            f"not {array.dtype} {list(array.shape)}"
+        )
+    return np.dstack([array] * 3) if is_grey else array
+
+
+def _home(given: Path) -> str:
+    """The folder that is given, or the one that holds the file or all of a pattern's matches."""
+    return os.path.abspath(next(path for path in (given, *given.parents) if os.path.isdir(path)))
+
+
+def _with_folders(pictures: list[Picture], homes: set[str]) -> list[Picture]:
+    """Each file gets its folder's path from the innermost folder that holds all `homes`."""
+    parents = {p.source.parent for p in pictures if isinstance(p.source, Path)}
+    if not parents:
+        return pictures
+    whole = {parent: Path(os.path.abspath(parent)) for parent in parents}
+    try:
+        root = os.path.commonpath([*homes, *map(str, whole.values())])
+    except ValueError:  # they are on several drives
+        return pictures
+    below = {parent: path.relative_to(root).parts for parent, path in whole.items()}
+    return [
+        p._replace(folders=below[p.source.parent]) if isinstance(p.source, Path) else p
+        for p in pictures
+    ]
 
 
 def _with_stems(pictures: list[Picture]) -> list[Picture]:
@@ -98,16 +130,16 @@ def frames_of(pictures: Iterable[Picture | None]) -> Iterator[Picture | None]:
             yield picture
             continue
         try:
-            for number, frame in enumerate(video.read_frames(path)):
-                yield Picture(frame, video=path, frame=number, stem=picture.stem)
+            for pixels, number, time in video.timed_frames(path):
+                yield picture._replace(source=pixels, video=path, frame=number, time=time)
         except InputError as error:
             picture.fail(error)
 
 
 def live_frames(source: LiveSource) -> Iterator[Picture | None]:
     """With a pause after each, so that no frame is taken before the model is free for it."""
-    for number, frame in source.frames():
-        yield Picture(frame, video=source, frame=number, stem=source.stem)
+    for pixels, number, time in source.frames():
+        yield Picture(pixels, video=source, frame=number, stem=source.stem, time=time)
         yield None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kdet.errors import listed
+from kdet.pipelines.datasets.formats import predicted
 from kdet.pipelines.datasets.formats.layout import IMAGE_FOLDERS, split_of, subfolders
 from kdet.pipelines.datasets.formats.standard import coco, csv_table, kitti, tfrecord, voc, yolo
 from kdet.pipelines.datasets.formats.tools import (
@@ -58,6 +59,8 @@ def recognise(path: Path) -> tuple[Path, dict[str, Path]]:
     """The dataset's own folder or file, and a file of each format there, the preferred first."""
     if not os.path.exists(path):
         raise FileError(path, "no such file or folder")
+    if inner := predicted.sole_dataset(path):
+        return recognise(inner)
     folders = subfolders(path)
     if len(folders) == 1 and split_of(folders[0].name) == UNSPLIT:
         # An archive unpacks into a folder of its own, with at most a note beside it.

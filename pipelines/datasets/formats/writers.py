@@ -15,6 +15,7 @@ import yaml
 from PIL import Image
 
 from kdet.errors import InputError
+from kdet.pipelines.datasets.formats.layout import loose
 from kdet.pipelines.datasets.formats.standard.voc_xml import CORNERS
 from kdet.pipelines.datasets.outliers import bit_depth_of
 from kdet.pipelines.datasets.records import UNSPLIT, Record
@@ -29,13 +30,13 @@ from kdet.storage.reading import MB
 
 FORMAT_VERSION = 1
 SHARD_BYTES = 128 * MB
+ONLY_SET = "default"  # what CVAT calls a set without splits. Its importers need some name
 
 Splits = dict[str, dict[str, Record]]
 
 
 def write_voc(root: Path, names: list[str], splits: Splits) -> None:
-    if odd := [name for name in names if not name.isprintable() or name != name.strip()]:
-        raise InputError(f"VOC cannot hold the class name {odd[0]!r}")
+    check_voc_names(names)
     _write(root / "labels.txt", "".join(f"{name}\n" for name in names))
     for split, records in splits.items():
         if split != UNSPLIT or len(splits) > 1:
@@ -54,26 +55,33 @@ def write_voc(root: Path, names: list[str], splits: Splits) -> None:
             _write(root / f"Annotations/{stem}.xml", ElementTree.tostring(tree, "unicode") + "\n")
 
 
+def check_voc_names(names: list[str]) -> None:
+    if odd := [name for name in names if not name.isprintable() or name != name.strip()]:
+        raise InputError(f"VOC cannot hold the class name {odd[0]!r}")
+
+
 def write_coco(root: Path, names: list[str], splits: Splits) -> None:
     for split, records in splits.items():
         ids = _category_ids(records, names)
         own = [record.image_id for record in records.values()]
         keep = all(isinstance(key, int) for key in own) and len(set(own)) == len(own)
         image_ids = own if keep else range(1, len(own) + 1)
+        folder = root / ("images" if split in (UNSPLIT, ONLY_SET) else split)
         images, items = [], []
         for key, (stem, record) in zip(image_ids, records.items(), strict=True):
-            name = _copy(record, root / ("images" if split == UNSPLIT else split), stem)
+            name = _copy(record, folder, stem)
             height, width = record.size
             images.append({"id": key, "file_name": name, "width": width, "height": height})
             for (x1, y1, x2, y2), label, crowd, difficult, area in _rows(record):
                 box = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
-                item = {"image_id": key, "category_id": ids[label], "bbox": box}
+                item = {"image_id": key, "category_id": ids[label], "bbox": box, "segmentation": []}
                 item |= {"area": round(area, 3), "iscrowd": int(crowd)}
                 if difficult:
                     item["difficult"] = 1
                 items.append(item)
         document = {
             "info": {"kdet_format_version": FORMAT_VERSION},
+            "licenses": [],  # CVAT needs this key, and "segmentation"
             "categories": [{"id": i, "name": name} for i, name in zip(ids, names, strict=True)],
             "images": images,
             "annotations": [{"id": n, **item} for n, item in enumerate(items, start=1)],
@@ -83,18 +91,27 @@ def write_coco(root: Path, names: list[str], splits: Splits) -> None:
 
 
 def write_yolo(root: Path, names: list[str], splits: Splits) -> None:
-    settings: dict[str, Any] = {"kdet_format_version": FORMAT_VERSION}
-    settings |= {"train": None, "val": None}  # Ultralytics needs both keys
+    folders = {}
     for split, records in splits.items():
-        settings["train" if split == UNSPLIT else split] = f"images/{split}"
+        folders["train" if split == UNSPLIT else split] = f"images/{split}"
         for stem, record in records.items():
             _copy(record, root / "images" / split, stem)
-            low, high = np.hsplit(_fractions(record), 2)
-            rows = zip(record.truth.labels, np.hstack([(low + high) / 2, high - low]), strict=True)
-            lines = (f"{label} {' '.join(f'{v:.8f}' for v in box)}\n" for label, box in rows)
-            _write(root / "labels" / split / f"{stem}.txt", "".join(lines))
+            write_yolo_labels(root / "labels" / split / f"{stem}.txt", record)
+    write_yolo_settings(root / "data.yaml", names, folders)
+
+
+def write_yolo_labels(file: Path, record: Record) -> None:
+    low, high = np.hsplit(_fractions(record), 2)
+    rows = zip(record.truth.labels, np.hstack([(low + high) / 2, high - low]), strict=True)
+    _write(file, "".join(f"{label} {' '.join(f'{v:.8f}' for v in box)}\n" for label, box in rows))
+
+
+def write_yolo_settings(file: Path, names: list[str], folders: dict[str, str]) -> None:
+    """`folders` has each split's folder of images."""
+    settings: dict[str, Any] = {"kdet_format_version": FORMAT_VERSION}
+    settings |= {"train": None, "val": None} | folders  # Ultralytics needs both keys
     settings |= {"nc": len(names), "names": dict(enumerate(names))}
-    _write(root / "data.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    _write(file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
 
 def write_tfrecords(root: Path, names: list[str], splits: Splits) -> None:
@@ -126,6 +143,21 @@ WRITERS: dict[str, Callable[[Path, list[str], Splits], None]] = {
     "yolo": write_yolo,
     "tfrecord": write_tfrecords,
 }
+
+
+def image_suffix(path: Path) -> str:
+    """For a copy of an image, which readers would pass over without a picture's suffix."""
+    return path.suffix if path.suffix.lower() in SUFFIXES else ".jpg"
+
+
+def free_stem(stem: str, taken: set[str]) -> str:
+    """`stem`, numbered if it clashes with one in `taken` on any file system. It joins those."""
+    free, number = stem, 1
+    while loose(free) in taken:
+        number += 1
+        free = f"{stem}-{number}"
+    taken.add(loose(free))
+    return free
 
 
 def _features(stem: str, record: Record, names: list[str], bit_depth: int) -> dict[str, Any]:
@@ -187,9 +219,12 @@ def _add(parent: ElementTree.Element, **children: Any) -> None:
 
 
 def _copy(record: Record, folder: Path, stem: str) -> str:
-    suffix = record.path.suffix if record.path.suffix.lower() in SUFFIXES else ".jpg"
-    folder.mkdir(parents=True, exist_ok=True)
-    return shutil.copyfile(record.path, folder / (stem + suffix)).name
+    """The image's name in `folder`. If the record says that it is there, it is left alone."""
+    name = stem + image_suffix(record.path)
+    if record.path != folder / name:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(record.path, folder / name)
+    return name
 
 
 def _write(path: Path, text: str) -> None:

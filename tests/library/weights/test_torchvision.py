@@ -255,6 +255,7 @@ def test_coco_weights_are_converted_once_and_keep_the_rows_of_namesakes(
         assert_array_equal(
             model.network.get_layer("class_logits0").bias[:8], [1, 19, 0, 2, 92, 110, 0, 93]
         )
+    assert kdet.open_model("coco:ssd300").class_names[17] == "dog"
     assert server.asked == [f"/ssd300_vgg16_coco-{start}.pth"]
 
 

@@ -69,6 +69,7 @@ def test_frames_that_come_while_the_model_is_busy_are_dropped(monkeypatch):
     camera.numbers.put(None)
     assert list(found) == [] and camera.is_released
     assert [(p.frame, p.boxes[0, 0]) for p in seen] == [(0, 0), (3, 3), (4, 4), (6, 6)]
+    assert 0 == seen[0].time < seen[1].time < seen[2].time < seen[3].time < NEVER
     assert seen[1].draw().size == (64, 64) and seen[1].stem == "camera0_000003"
 
 

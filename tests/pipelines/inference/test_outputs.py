@@ -18,7 +18,7 @@ from kdet.cli import main
 from kdet.pipelines.images import fonts
 from kdet.pipelines.images.drawing import draw_boxes
 from kdet.pipelines.images.video import read_frames, video_writer, writable_rate
-from kdet.pipelines.inference.predict import Prediction
+from kdet.pipelines.inference.results import Prediction
 from tests.helpers.commands import run
 from tests.helpers.disks import files_limited_to
 from tests.helpers.support import python
@@ -97,7 +97,7 @@ def test_odd_pictures_cost_no_detections(monkeypatch):
             raise MemoryError
         return draw(self, pixels)
 
-    monkeypatch.setattr("kdet.pipelines.inference.predict.Prediction.draw", failing)
+    monkeypatch.setattr("kdet.pipelines.inference.results.Prediction.draw", failing)
     run("predict", "MODEL", "in", "--out", "out")
     lines = Path("out/detections.jsonl").read_text().splitlines()
     assert [Path(json.loads(line)["image"]).stem for line in lines] == [*"abcccd"]

@@ -245,7 +245,7 @@ def test_coco_results_and_yolo_labels_read_back(photos, blocks, tmp_path):
         "--out",
         data,
     )
-    assert {path.name for path in data.iterdir()} == {"images", "labels", "results.json"}
+    assert {path.name for path in data.iterdir()} == {"images", "labels", "coco", "results.json"}
     dataset = kdet.load_dataset(data)
     assert dataset.class_names == ["block"]
     assert_allclose(dataset.split("all")[1].truth.boxes, [[2, 8, 60, 40]], atol=1e-3)

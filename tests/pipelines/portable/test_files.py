@@ -98,10 +98,19 @@ def test_the_bit_depth_travels_with_the_file(tmp_path):
 def test_predict_needs_only_the_runtime(model, versions, format, tmp_path):
     Image.fromarray(PIXELS[0]).save(photo := tmp_path / "a.png")
     command = ["predict", versions[format], photo, "--json", "--out", tmp_path / "out"]
+    command += [f"--format={name}" for name in ("csv", "coco", "voc", "yolo")]
+    command += ["--classes", "élan,cat"]
     printed = json.loads(python("-c", WITH_ONLY, TO_PREDICT + RUNTIME[format], *command))
     names = [found["label"] for found in printed["detections"]]
     assert names == kdet.predict(model, photo)[0].class_names
-    assert Image.open(tmp_path / "out/a.jpg").size == (96, 64)
+    assert Image.open(tmp_path / "out/drawn/a.jpg").size == (96, 64)
+
+
+def test_an_export_reports_only_the_chosen_classes(versions):
+    (whole,) = kdet.predict(versions["onnx"], PIXELS[0], 0.0)
+    for label, name in enumerate(NAMES):
+        (found,) = kdet.predict(versions["onnx"], PIXELS[0], 0.0, classes=name)
+        assert_array_equal(found.boxes, whole.boxes[whole.labels == label])
 
 
 def test_a_small_device_is_not_told_to_install_tensorflow(versions, tmp_path, monkeypatch):

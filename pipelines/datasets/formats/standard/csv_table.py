@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kdet.pipelines.datasets.cleaning import MAX_FRACTION
-from kdet.pipelines.datasets.formats import layout
+from kdet.pipelines.datasets.formats import layout, predicted
 from kdet.pipelines.datasets.formats.shared.box_forms import Form, OpenForm
 from kdet.pipelines.datasets.formats.shared.listings import Listed, Listing, read_listings
 from kdet.pipelines.datasets.formats.shared.objects import (
@@ -52,6 +52,8 @@ class ClassTable(NamedTuple):
 def find(path: Path) -> list[Path]:
     def fits(file: Path) -> bool:
         start = layout.head(file, 4096)
+        if start.startswith(predicted.TABLE_START):  # it would hide the labels beside it
+            return False
         lines = start.decode(errors="replace").splitlines()[:TITLE_ROWS]
         rows = (re.split("[,;\t]", line) for line in lines if re.search("[,;\t]", line))
         has_header = any(csv_columns.names_a_box(cells) for cells in rows if _is_text(cells))

@@ -7,7 +7,7 @@ from pathlib import Path
 from kdet.pipelines.datasets.formats.layout import IMAGE_FOLDERS
 from kdet.pipelines.images import video
 from kdet.pipelines.images.pillow_files import SUFFIXES, find_images
-from kdet.pipelines.inference.predict import Prediction
+from kdet.pipelines.inference.results import Prediction
 from kdet.storage.paths import unused_path, visible_files
 
 
@@ -22,7 +22,7 @@ def yolo_places(folder: Path, inputs: Sequence[Path]) -> tuple[Path, bool]:
     others = {*map(_located, visible_files(folder, SUFFIXES, 0))} - {*map(_located, inputs)}
     if stems and None not in stems and not others:
         return folder, True
-    is_used = (folder / "images").exists() or (folder / "labels").exists()
+    is_used = any((folder / name).exists() for name in ("images", "labels", "data.yaml"))
     if is_used or any(not path.is_relative_to(folder / "drawn") for path in find_images(folder)):
         return unused_path(folder / "yolo"), False
     return folder, False
@@ -33,7 +33,7 @@ def label_stem(found: Prediction, root: Path, has_images: bool) -> str:
     if has_images and found.frame is None and (stem := _stem_within(root, Path(str(found.image)))):
         return stem
     # A reader looks for labels beside the innermost folder that is named like a folder of images.
-    *folders, name = found.stem.split("/")
+    *folders, name = found.stem_with_folders.split("/")
     return "/".join([*(f"{f}_" if f.lower() in IMAGE_FOLDERS[:-1] else f for f in folders), name])
 
 

@@ -1,0 +1,1 @@
+"""The files that `kdet predict` writes. Nothing is overwritten."""
