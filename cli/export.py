@@ -56,11 +56,11 @@ def export(
         raise click.UsageError(f"--format {format} computes in float32, or with --int8 in int8.")
     start_tensorflow()
     from kdet.pipelines.datasets.loading import load_dataset
-    from kdet.pipelines.exporting.export import check_options, export
-    from kdet.pipelines.inference.opening import adjusted, open_model
+    from kdet.pipelines.exporting.export import check_options, export, exportable
+    from kdet.pipelines.inference.opening import adjusted
 
     check_options(format, score, iou, int8, bool(data))
-    detector = open_model(adjusted(model, max_detections, precision))
+    detector = exportable(adjusted(model, max_detections, precision))
     if not data:
         click.echo(export(detector, out, format, score, iou))
         return

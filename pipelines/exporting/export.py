@@ -42,8 +42,7 @@ def export(
         inspect: Called with the version's local folder before it appears. If it raises, none does.
     """
     check_options(format, score, iou, int8, data is not None)
-    if isinstance(detector := open_model(model), Export):
-        raise InputError("the model is an export already. Give a .keras file or a run folder")
+    detector = exportable(model)
     write = _writer(detector, format, _thresholds(detector, score, iou), data if int8 else None)
     with writing_to(out) as folder:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,6 +54,12 @@ def export(
             newest = max((int(path.name) for path in versions(folder)), default=0)
             version = staged.rename(folder / str(newest + 1))
     return f"{str(out).rstrip('/')}/{version.name}" if is_remote(out) else version
+
+
+def exportable(model: Model | StrPath) -> Detector:
+    if isinstance(detector := open_model(model), Export):
+        raise InputError("the model is an export already. Give a .keras file or a run folder")
+    return detector
 
 
 def check_options(
