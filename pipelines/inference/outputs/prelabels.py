@@ -22,7 +22,6 @@ from kdet.pipelines.inference.outputs.job import (
 )
 from kdet.pipelines.inference.outputs.yolo_places import label_stem, yolo_places
 from kdet.pipelines.inference.results import Prediction
-from kdet.storage.atomic import replacing
 from kdet.storage.paths import unused_path
 
 FRAME_QUALITY = 95  # of the JPEG that a video's frame becomes
@@ -100,5 +99,10 @@ def _save_clean(found: Prediction, frame: np.ndarray | None, path: Path) -> None
             # Pillow does not notice when a full disk cuts its last write short.
             Image.fromarray(frame).save(encoded := io.BytesIO(), "JPEG", quality=FRAME_QUALITY)
             content = encoded.getvalue()
-        with replacing(path) as place:
-            place.write_bytes(content)
+        # The labels stay partial until all pictures are whole, so none need wait for the disk.
+        path.touch(exist_ok=False)
+        try:
+            path.write_bytes(content)
+        except BaseException:
+            path.unlink()
+            raise

@@ -150,6 +150,8 @@ def test_results_go_to_a_store_and_overwrite_nothing(tmp_path):
         "a.avi",
         "a.avi --no-pictures --format jsonl --format coco",
         "a.png --no-pictures --format yolo",
+        "a.avi --no-pictures --format csv",
+        "a.png --no-pictures --format voc",
     ],
 )
 def test_a_full_disk_gives_one_message_and_nothing_that_looks_whole(options):
