@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from kdet.cli.console import print_table, start_tensorflow
+from kdet.cli.console import print_table, printable, start_tensorflow
 from kdet.cli.datasets import (
     classes_option,
     data_option,
@@ -92,14 +92,9 @@ def _with_config(
     return {key: settings.get(key) for key in given}
 
 
-def _shown(text: str) -> str:
-    """Escape control characters, so that text from a file cannot steer the terminal."""
-    return text if text.isprintable() else ascii(text)[1:-1]
-
-
 def _line(problem: dict[str, Any]) -> str:
     line = f", line {problem['line']}" if problem["line"] else ""
-    return _shown(f"{problem['file']}{line}: {problem['message']}")
+    return printable(f"{problem['file']}{line}: {problem['message']}")
 
 
 def _print_problems(problems: list[dict[str, Any]]) -> None:
@@ -111,12 +106,12 @@ def _print_problems(problems: list[dict[str, Any]]) -> None:
 
 def _print_summary(path: str, format: str, report: dict[str, Any]) -> None:
     splits = report["splits"]
-    click.echo(f"{_shown(path)}: {format}, {len(report['classes'])} classes\n")
+    click.echo(f"{printable(path)}: {format}, {len(report['classes'])} classes\n")
     rows = [["", *splits]]
     for key, heading in _COUNTS.items():
         rows.append([heading, *(str(split[key]) for split in splits.values())])
     for name in report["classes"]:
-        rows.append([f"  {_shown(name)}", *(str(s["per_class"][name]) for s in splits.values())])
+        rows.append([f"  {printable(name)}", *(str(s["per_class"][name]) for s in splits.values())])
     print_table(rows)
     if divided := report["divided"]:
         message = "\nTraining divides {from} into {train} train and {val} val images."

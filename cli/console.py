@@ -29,6 +29,15 @@ _SMALL_PACKAGES = {
 class Commands(click.Group):
     """Shows kdet's log, and turns a user's mistake into one message."""
 
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        """In the order given, each with its help's first paragraph. Click sorts and cuts them."""
+        summaries = [
+            (name, " ".join((command.help or "").partition("\n\n")[0].split()))
+            for name, command in self.commands.items()
+        ]
+        with formatter.section("Commands"):
+            formatter.write_dl(summaries)
+
     def invoke(self, context: click.Context) -> Any:
         log, handler = logging.getLogger("kdet"), logging.StreamHandler()
         log.setLevel(logging.INFO)
@@ -106,6 +115,11 @@ def _quiet() -> Iterator[None]:
         os.close(screen)
     for name in ("tensorflow", "absl", "huggingface_hub", "tf2onnx"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text from a file cannot steer the terminal."""
+    return text if text.isprintable() else ascii(text)[1:-1]
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

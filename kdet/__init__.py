@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kdet.evaluation.callback import MeanAveragePrecision as MeanAveragePrecision
     from kdet.factory import build as build
     from kdet.factory import load_model as load_model
+    from kdet.networks.backbones.applications import as_backbone as as_backbone
     from kdet.networks.darknet.backbones import darknet_classifier as darknet_classifier
     from kdet.pipelines.datasets.anchor_check import check_anchors as check_anchors
     from kdet.pipelines.datasets.anchor_check import find_anchors as find_anchors
@@ -38,7 +39,9 @@ if TYPE_CHECKING:
     from kdet.pipelines.inference.predict import propose as propose
     from kdet.pipelines.inference.predict import stream_predictions as stream_predictions
     from kdet.pipelines.scoring.evaluate import evaluate as evaluate
+    from kdet.pipelines.scoring.run_comparison import compare_runs as compare_runs
     from kdet.pipelines.scoring.saved_results import evaluate_results as evaluate_results
+    from kdet.pipelines.training.fit_recipe import prepare_fit as prepare_fit
     from kdet.pipelines.training.linear_heads import fit_linear_heads as fit_linear_heads
     from kdet.pipelines.training.train import train as train
     from kdet.weights.darknet import import_darknet as import_darknet
@@ -46,7 +49,7 @@ if TYPE_CHECKING:
     from kdet.weights.torchvision import import_torchvision as import_torchvision
     from kdet.weights.wordtree import read_tree as read_tree
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBPACKAGES = ("augment", "losses", "parts")
 _HOMES = {
@@ -59,11 +62,13 @@ _HOMES = {
     "RCNN": "detectors.regions.rcnn",
     "RetinaNet": "detectors.dense.retinanet",
     "SSD": "detectors.dense.ssd",
+    "as_backbone": "networks.backbones.applications",
     "batches": "pipelines.feeding.batches",
     "build": "factory",
     "build_backbone": "weights.pretrained",
     "check_anchors": "pipelines.datasets.anchor_check",
     "check_dataset": "pipelines.datasets.check",
+    "compare_runs": "pipelines.scoring.run_comparison",
     "convert_dataset": "pipelines.datasets.convert",
     "darknet_classifier": "networks.darknet.backbones",
     "evaluate": "pipelines.scoring.evaluate",
@@ -77,6 +82,7 @@ _HOMES = {
     "load_model": "factory",
     "open_model": "pipelines.inference.opening",
     "predict": "pipelines.inference.predict",
+    "prepare_fit": "pipelines.training.fit_recipe",
     "propose": "pipelines.inference.predict",
     "read_tree": "weights.wordtree",
     "stream_predictions": "pipelines.inference.predict",

@@ -9,7 +9,9 @@ import keras
 from kdet.detectors.base import Detector
 from kdet.detectors.catalog import find_preset
 from kdet.detectors.multi_scale import sides_around
+from kdet.detectors.origin import Origin, weights_mark
 from kdet.errors import InputError
+from kdet.networks.backbones.stages import check_strides
 from kdet.storage.atomic import replacing
 from kdet.storage.cache import cache_folder
 from kdet.storage.reading import StrPath
@@ -20,6 +22,7 @@ from kdet.weights.torchvision import published_detector
 from kdet.weights.transfer import with_classes
 
 COCO_CACHE = "coco-1"
+GIVEN_WEIGHTS = "given"  # what settings call the weights of a model that is given as an object
 
 
 def build(
@@ -54,9 +57,11 @@ def build(
         raise InputError(f"the weights are of a {start.name} model, so use --model {start.name}")
     size = image_size or inherited_size(asked, start) or chosen.image_size
     side = size if isinstance(size, int) else max(size)
+    left_open = {"augmentation"} - options.keys()
     if multi_scale is None:
         multi_scale = bool(start.multi_scale) if start else chosen.multi_scale
     if isinstance(multi_scale, bool):
+        left_open.add("multi_scale")
         multi_scale = sides_around(side, *chosen.scale_range) if multi_scale else ()
     arguments: dict[str, Any] = {
         "name": start.name if start else model,
@@ -72,13 +77,36 @@ def build(
         raise InputError("a model given as weights brings its own backbone")
 
     if start is None:
+        for given in (backbone, weights):
+            if isinstance(given, keras.Model):
+                check_strides(given)
         arguments |= chosen.options | options
         detector = new_detector(chosen, class_names, backbone, weights, arguments)
     else:
         detector = with_classes(start, class_names, **arguments | options)
     if freeze is not None:
         detector.freeze_stages(freeze)
+    if image_size is None and _takes_any_size(detector):
+        left_open.add("image_size")
+    names = _source_names(asked, weights, backbone or chosen.backbone)
+    mark = weights_mark(detector.network)
+    detector.origin = Origin(model, preset, *names, start, left_open, mark)
     return detector
+
+
+def _takes_any_size(detector: Detector) -> bool:
+    shapes = (x.shape for x in detector.network.inputs if len(x.shape) == 4)
+    return detector.resize == "letterbox" and all(shape[1] is None for shape in shapes)
+
+
+def _source_names(asked: Any, opened: Any, backbone: str | keras.Model) -> tuple[str | None, str]:
+    """The backbone and the weights, as a run's settings would name them."""
+    weights = GIVEN_WEIGHTS if isinstance(asked, keras.Model) else str(asked or "none")
+    if isinstance(opened, keras.Model):
+        return None if isinstance(opened, Detector) else opened.name, weights
+    if isinstance(backbone, keras.Model):
+        return backbone.name, GIVEN_WEIGHTS if asked else weights
+    return backbone, weights
 
 
 def inherited_size(weights: object, start: Detector | None) -> tuple[int, int] | None:

@@ -28,6 +28,7 @@ def register_with_keras() -> None:
 def _register() -> None:
     # The catalog imports every detector, and they import every layer and loss.
     importlib.import_module("kdet.detectors.catalog")
+    importlib.import_module("kdet.networks.fixed_layers")  # only users' backbones have these
 
 
 class _AfterKeras:

@@ -13,9 +13,10 @@ from kdet.augment.base import Augmentation
 from kdet.augment.recipes import augmentation_layers
 from kdet.backend import compiling, cpu, distribution, processor
 from kdet.backend import precision as precisions
-from kdet.detectors.batch_checks import check_batch
 from kdet.detectors.multi_scale import SizeSwitch, resized, scaled_size
+from kdet.detectors.origin import Origin, weights_mark
 from kdet.errors import InputError
+from kdet.ops.batch_checks import check_batch
 from kdet.ops.boxes import area, clip
 from kdet.ops.indexing import gather
 from kdet.ops.nms import suppress, top_candidates
@@ -82,6 +83,7 @@ class Detector(keras.Model):
     backbone_name = ""  # of its layer in the network, if it is one
 
     trained_on = ""  # keys of images, for evaluation. The detector only saves and restores them
+    origin: Origin | None = None  # if `kdet.build` made this very object
     _has_changed = False  # since the training step was made
 
     def __init__(
@@ -131,6 +133,8 @@ class Detector(keras.Model):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.saved_settings:
             check_size(name, value)
+            if self.origin is not None:
+                self.origin.left_open.discard(name)
         super().__setattr__(name, value)
         is_compiled_in = name in self.saved_settings and name != "report_threshold"
         if is_compiled_in and hasattr(self, "loss_means"):
@@ -172,9 +176,18 @@ class Detector(keras.Model):
         """A detector with the same settings, except for `changes`, and new weights."""
         return self.from_config(self.get_config() | keras.saving.serialize_keras_object(changes))
 
+    def untrained_origin(self) -> Origin | None:
+        """`origin`, unless the weights have been trained or replaced since."""
+        is_untrained = self.origin is not None and self.origin.mark == weights_mark(self.network)
+        return self.origin if is_untrained else None
+
     def freeze_stages(self, stages: int) -> None:
         """Freeze the backbone up to its map of stride 2 ** `stages`, and train the rest."""
         raise NotImplementedError
+
+    def resize_to(self, image_size: int | Sequence[int]) -> None:
+        """Set `image_size`, for a network that takes any."""
+        self.image_size = self._checked_size(image_size)
 
     def keep_up_to(self, detections: int) -> None:
         """Set `max_detections`, and raise the caps before it to suit."""
@@ -255,6 +268,32 @@ class Detector(keras.Model):
             kwargs.setdefault("shuffle", False)  # Keras cannot shuffle a dataset, and warns
         return super().fit(x, y, *args, **kwargs)
 
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: str | int = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Keras's losses, then COCO's "AP" and "AP50". `fit` logs these for `validation_data`.
+
+        AP takes a second pass over the data, so a generator gets none.
+        """
+        from kdet.evaluation.callback import with_average_precision  # it is slow to import
+
+        figures: dict[str, float] = {}
+        data = x if y is None else (x, y)
+        callbacks = with_average_precision(callbacks, self, data, batch_size, steps, figures)
+        losses = super().evaluate(
+            x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs
+        )
+        return losses | figures if return_dict else [*losses, *figures.values()]
+
     def compute_loss(
         self,
         x: Tensor = None,
@@ -303,6 +342,27 @@ class Detector(keras.Model):
                 f"not {height} and {width}"
             )
         return height, width
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `save`. The optimizer of `kdet.prepare_fit` is left out, as in a run's models."""
+        if not self._has_kdets_optimizer():
+            return super().save(*args, **kwargs)
+        optimizer: Any = self.optimizer
+        self.optimizer: Any = None
+        try:
+            return super().save(*args, **kwargs)
+        finally:
+            self.optimizer = optimizer
+
+    def get_compile_config(self) -> dict[str, Any] | None:
+        if getattr(self, "optimizer", None) is None or self._has_kdets_optimizer():
+            return None
+        return super().get_compile_config()
+
+    def _has_kdets_optimizer(self) -> bool:
+        """It belongs to one schedule, and opening a model must not need the pipelines."""
+        optimizer = getattr(self, "optimizer", None)
+        return type(getattr(optimizer, "inner_optimizer", optimizer)).__module__.startswith("kdet.")
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = {"format_version": FORMAT_VERSION, "trained_on": self.trained_on}

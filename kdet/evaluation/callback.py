@@ -1,6 +1,7 @@
-"""Validation mAP during `model.fit`."""
+"""Validation mAP during `model.fit` and `model.evaluate`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, islice
 from operator import itemgetter
 from typing import Any
 
@@ -8,11 +9,11 @@ import keras
 import numpy as np
 from keras.tree import map_structure
 
-from kdet.detectors.batch_checks import check_batch
 from kdet.errors import InputError
 from kdet.evaluation.class_tree import lifted
 from kdet.evaluation.metrics import find_metric, warn_of_low_cap
 from kdet.evaluation.types import Detections, Truth, box_areas
+from kdet.ops.batch_checks import check_batch
 
 ARRAY_BATCH_SIZE = 8
 LOGGED = ("AP", "AP50", "AP_all", "AP50_all")
@@ -49,7 +50,7 @@ class MeanAveragePrecision(keras.callbacks.Callback):
     def measure(self, model: keras.Model) -> dict[str, float]:
         pairs: list[tuple[Truth, Detections]] = []
         rows = 0
-        for x, y in self._batches():
+        for x, y in _batches(self.data):
             check_batch(x, y, len(model.class_names))
             # A short last batch is filled up with repeats, since each new shape is a compilation.
             rows = max(rows, len(y["labels"]))
@@ -67,12 +68,46 @@ class MeanAveragePrecision(keras.callbacks.Callback):
         figures = self.metric(truths, found, model.class_names)
         return {f"val_{name}": figures[name] or 0.0 for name in LOGGED if name in figures}
 
-    def _batches(self) -> Iterable[tuple[Any, Mapping[str, Any]]]:
-        if not (isinstance(self.data, tuple) and isinstance(self.data[-1], Mapping)):
-            return self.data
-        starts = range(0, len(self.data[1]["labels"]), ARRAY_BATCH_SIZE)
-        cuts = (itemgetter(slice(start, start + ARRAY_BATCH_SIZE)) for start in starts)
-        return (map_structure(cut, self.data) for cut in cuts)
+
+def with_average_precision(
+    callbacks: Any,
+    model: keras.Model,
+    data: Any,
+    batch_size: int | None,
+    steps: int | None,
+    figures: dict[str, float],
+) -> Any:
+    """The `callbacks` of `evaluate`, after one that puts AP in its logs and in `figures`.
+
+    It goes first, since another may swap the weights back at the end.
+    """
+    is_list = isinstance(callbacks, keras.callbacks.CallbackList)  # as `fit` passes them
+    others = callbacks.callbacks if is_list else keras.tree.flatten(callbacks or [])
+    if isinstance(data, Iterator) or any(isinstance(c, MeanAveragePrecision) for c in others):
+        return callbacks
+
+    if steps is not None:  # they count Keras's batches, of 32 by default
+        batch_size = batch_size or 32
+
+    def measure(logs: dict[str, Any]) -> None:
+        batches = islice(_batches(data, batch_size), steps)
+        for name, value in MeanAveragePrecision(batches).measure(model).items():
+            logs[name.removeprefix("val_")] = figures[name.removeprefix("val_")] = value
+
+    every = [keras.callbacks.LambdaCallback(on_test_end=measure), *others]
+    return keras.callbacks.CallbackList(every) if is_list else every
+
+
+def _batches(data: Any, size: int | None = None) -> Iterable[tuple[Any, Mapping[str, Any]]]:
+    """`size` is for a tuple of arrays."""
+    if isinstance(data, keras.utils.PyDataset):
+        return map(data.__getitem__, range(data.num_batches) if data.num_batches else count())
+    if not (isinstance(data, tuple) and isinstance(data[-1], Mapping)):
+        return data
+    size = size or ARRAY_BATCH_SIZE
+    starts = range(0, len(data[1]["labels"]), size)
+    cuts = (itemgetter(slice(start, start + size)) for start in starts)
+    return (map_structure(cut, data) for cut in cuts)
 
 
 def deciding_score(logs: Mapping[str, float]) -> float:

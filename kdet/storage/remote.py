@@ -94,6 +94,11 @@ class Remote:
                 return _digest([details, self.files.modified(details["name"])])
         return _digest(details)
 
+    def size(self, name: str) -> int | None:
+        with self._naming(), suppress(FileNotFoundError):
+            return self.files.size(self._path(name))
+        return None
+
     def read(self, name: str) -> bytes | None:
         with self._naming(), suppress(FileNotFoundError):
             return self.files.cat_file(self._path(name))

@@ -6,15 +6,20 @@ tenth the size. Adam moves each weight by about the learning rate, so it changes
 times as fast, and a new head on those maps learns far more slowly.
 """
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import keras
 import numpy as np
 
+from kdet.networks.backbones.layer_graph import calls_of, readers
 from kdet.networks.backbones.resnet import RESNETS, blocks
 from kdet.networks.conv_norm import EPSILON, ConvNorm
+from kdet.networks.fixed_layers import FrozenNorm
 
 LEAST_GAIN = 3.0  # about that of the stages in the `a1` ResNets, whose maps then have an RMS near 2
+_CONVOLUTIONS = (keras.layers.Conv2D, keras.layers.DepthwiseConv2D, keras.layers.SeparableConv2D)
 
 
 def amplify_weak_maps(backbone: keras.Model) -> None:
@@ -60,14 +65,51 @@ def even_out_kernels(network: keras.Model, rms: float) -> None:
             even_out_kernels(layer, rms)
         elif isinstance(layer, ConvNorm) and layer.frozen_norm and layer.trainable:
             _rescale(layer, rms)
+    for convolution, norm in _normed_convolutions(network):
+        _rescale_pair(convolution, norm, rms)
+
+
+def _normed_convolutions(network: keras.Model) -> Iterator[tuple[keras.layers.Layer, FrozenNorm]]:
+    """The trainable convolutions of `kdet.as_backbone` whose result only a frozen norm reads."""
+    if not any(isinstance(layer, FrozenNorm) for layer in network.layers):
+        return
+    calls = calls_of(network)
+    uses = Counter(id(call.operation) for call in calls)
+    maps = {id(x) for x in network.outputs}
+    for (layer, *_), later in zip(calls, readers(calls), strict=True):
+        if not isinstance(layer, _CONVOLUTIONS) or len(later) != 1 or id(layer.output) in maps:
+            continue
+        norm = calls[later[0]].operation
+        is_pair = isinstance(norm, FrozenNorm) and uses[id(layer)] == uses[id(norm)] == 1
+        if is_pair and layer.trainable and layer.activation is keras.activations.linear:
+            yield layer, norm
+
+
+def _rescale_pair(convolution: keras.layers.Layer, norm: FrozenNorm, rms: float) -> None:
+    factor = 1.0
+    for weight in convolution.weights:  # one kernel or two, and then any bias
+        values = weight.numpy()
+        if values.ndim == 1:
+            weight.assign(values * factor)
+        elif values.any():
+            own = rms / float(np.sqrt(np.mean(values**2)))
+            weight.assign(values * own)
+            factor *= own
+    norm.set_weights(_undoing(factor, norm.get_weights(), norm.epsilon))
 
 
 def _rescale(layer: ConvNorm, rms: float) -> None:
-    kernel, gamma, beta, mean, variance = (w.numpy().astype("float64") for w in layer.weights)
+    kernel, *norm = (w.numpy().astype("float64") for w in layer.weights)
     if not kernel.any():
         return
     factor = rms / np.sqrt(np.mean(kernel**2))
+    layer.set_weights([kernel * factor, *_undoing(factor, norm, EPSILON)])
+
+
+def _undoing(factor: float, norm: Sequence[np.ndarray], epsilon: float) -> list[np.ndarray]:
+    """A norm's weights for an input that is `factor` times as large."""
+    gamma, beta, mean, variance = norm
     scaled_variance = variance * factor**2
     # The norm's epsilon does not scale along, and gamma makes up for that.
-    gamma = gamma * np.sqrt((scaled_variance + EPSILON) / (variance + EPSILON)) / factor
-    layer.set_weights([kernel * factor, gamma, beta, mean * factor, scaled_variance])
+    gamma = gamma * np.sqrt((scaled_variance + epsilon) / (variance + epsilon)) / factor
+    return [gamma, beta, mean * factor, scaled_variance]

@@ -1,5 +1,6 @@
 """Claiming the folder of a training run, on a disk or in an object store."""
 
+import json
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import filelock
 
 from kdet.detectors.base import Detector
 from kdet.errors import InputError
+from kdet.pipelines.scoring.run_records import TIME_FILE, read_time
 from kdet.storage.atomic import replacing
 from kdet.storage.paths import unused_path
 from kdet.storage.reading import StrPath, read_yaml
@@ -40,6 +42,7 @@ class RunFolder:
         self.retried = self.checkpoints / "retried.txt"  # the step of a doubtful checkpoint
         self.divergence = path / "diverged.json"  # where the loss was not finite, and at what rate
         self.best_score = self.checkpoints / "best.txt"  # the AP of best.keras
+        self.earlier_seconds: float | None = None  # that the run took before it was resumed
         self.owner = ""  # a store has no locks, so the latest run to publish there owns the folder
         self.has_published = False
         self.published = self._versions() if remote else {}
@@ -62,6 +65,13 @@ class RunFolder:
             return False
         only_ours = set(_names(self.path)) <= {self.config.name, _CHECKPOINTS, "data"}
         return only_ours or (self.path / "best.keras").exists()
+
+    def note_time(self, seconds: float, device: str) -> None:
+        """For `kdet compare`. `seconds` are those of this command."""
+        if self.earlier_seconds is not None:
+            note = {"seconds": round(self.earlier_seconds + seconds, 1), "device": device}
+            with replacing(self.path / TIME_FILE) as place:
+                place.write_text(json.dumps(note) + "\n")
 
     def finish(self) -> None:
         self.publish()
@@ -134,7 +144,8 @@ def opened(location: str) -> Iterator[RunFolder]:
         return
     remote = Remote(location)
     with tempfile.TemporaryDirectory(prefix="kdet-run-") as copy:
-        names = [n for n in remote.listing() if n == _LOG or not n.startswith((LOCK, "logs/"))]
+        logs = (_LOG, TIME_FILE)
+        names = [n for n in remote.listing() if n in logs or not n.startswith((LOCK, "logs/"))]
         remote.download(names, Path(copy))
         yield RunFolder(Path(copy), remote)
 
@@ -167,6 +178,8 @@ def claimed(location: str, resume: bool) -> Iterator[RunFolder]:
             raise taken
         # A run that was killed may have left these behind.
         folder.clear(".partial-*", ".features-*", f"{_CHECKPOINTS}/.partial-*")
+        # A run that has trained without noting its time will never know the whole of it.
+        folder.earlier_seconds = read_time(path)[0] if folder.has_progress() else 0.0
         try:
             yield folder
         except BaseException:

@@ -1,7 +1,6 @@
 """What a run starts from: made anew, or read back from its folder."""
 
 import logging
-import math
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 import keras
 
 from kdet.detectors.base import Detector
-from kdet.detectors.multi_scale import sides_for_run
 from kdet.errors import InputError
 from kdet.factory import load_model
 from kdet.pipelines.datasets.dataset import Dataset, image_key
@@ -19,7 +17,8 @@ from kdet.pipelines.datasets.loading import load_dataset
 from kdet.pipelines.feeding.batches import feed_for
 from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.training.cluster import Cluster
-from kdet.pipelines.training.model_setup import detector_for
+from kdet.pipelines.training.given_models import Given, copy_of
+from kdet.pipelines.training.model_setup import adapt, detector_for, scheduled
 from kdet.pipelines.training.recovery import mend_models_and_checkpoints, mend_settings
 from kdet.pipelines.training.run_data import (
     check_training_images,
@@ -48,6 +47,7 @@ def begin(
     arguments: dict[str, Any],
     loaded: Dataset | None,
     cluster: Cluster,
+    given: Given,
 ) -> Setup | None:
     """The chief's part. It leaves what `join` needs in the folder. A finished run gives `None`."""
     if folder.start.exists():
@@ -58,7 +58,7 @@ def begin(
             raise InputError("`minutes` is for one machine; give --epochs")
         config.save(folder.config)
         folder.publish()
-        return _new(folder, config, loaded)
+        return _new(folder, config, loaded, given)
     saved = TrainConfig.load(folder.config, {})
     config = saved.resumed(file, arguments, str(folder.location))
     if folder.has_finished():
@@ -76,7 +76,7 @@ def begin(
             f"{folder.location}: has no checkpoint to resume from; "
             "start a new run with its last.keras as --weights"
         )
-    return _new(folder, config, loaded)
+    return _new(folder, config, loaded, given)
 
 
 def join(folder: RunFolder, loaded: Dataset | None) -> Setup | None:
@@ -88,21 +88,25 @@ def join(folder: RunFolder, loaded: Dataset | None) -> Setup | None:
     return _saved(folder, TrainConfig.load(folder.config, {}), loaded)
 
 
-def _new(folder: RunFolder, config: TrainConfig, loaded: Dataset | None) -> Setup:
+def _new(folder: RunFolder, config: TrainConfig, loaded: Dataset | None, given: Given) -> Setup:
+    if config.from_python and given.detector is None and given.weights is None:
+        raise InputError(
+            "these settings are of a run whose model was made in Python; "
+            "give that model to kdet.train again"
+        )
     if not (loaded or config.data or (folder.path / "data").exists()):
         with tempfile.TemporaryDirectory(dir=folder.path, prefix=".partial-") as scratch:
             write_demo_dataset(Path(scratch, "data")).rename(folder.path / "data")
     dataset = _dataset(folder, config, loaded)
     keras.utils.set_random_seed(config.seed)
-    model, choices = detector_for(config, dataset)
-    feed = feed_for(dataset, "train", model, config.image_labels)
-    assert config.batch_size is not None
-    per_epoch = math.ceil(len(feed) / config.batch_size)
-    config = config.completed(per_epoch, **choices)
-    if config.multi_scale is True:
-        assert config.epochs is not None
-        steps = 0 if config.minutes else config.epochs * per_epoch
-        model.multi_scale = sides_for_run(model.multi_scale, max(model.image_size), steps)
+    if given.detector is None:
+        weights = None if given.weights is None else copy_of(given.weights)
+        model, choices = detector_for(config, dataset, given=weights)
+    else:
+        model = copy_of(given.detector)
+        choices = adapt(model, config, dataset)
+        model = copy_of(model)  # Keras keeps replaced layers' variables, and a resume would not
+    config, feed = scheduled(config, model, dataset, choices)
     save_settings(folder, config, dataset)
     note_images(folder, dataset, feed)
     save_as(model, folder.checkpoints, folder.start.name)

@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from kdet.detectors.catalog import find_preset
 from kdet.errors import InputError
-from kdet.factory import load_model
+from kdet.factory import GIVEN_WEIGHTS, load_model
 from kdet.pipelines.datasets.joining.classes import class_map
 from kdet.sizes import MOST_DETECTIONS
 from kdet.storage.atomic import replacing
@@ -35,6 +35,7 @@ VALIDATIONS = 10  # in a run
 CROP_PASSES = 16  # how often crops should cover each image
 IMAGES_PER_DEVICE = 8
 PATHS = ("data", "val_data", "images", "weights", "tree", "tree_map", "image_labels")
+NAMED_WEIGHTS = ("imagenet", "coco", "none", GIVEN_WEIGHTS)
 SIZES = ("image_size", "tile")  # a side is the same as a square
 # What may change when a run is resumed. The data may move, as long as its content stays.
 ADJUSTABLE = (
@@ -103,6 +104,7 @@ class TrainConfig(pydantic.BaseModel):
     mosaic: Fraction | None = None
     multi_scale: bool | list[PositiveInt] | None = None
 
+    from_python: str | None = None  # no setting: what kind of model object the run got, and which
     data_digest: str | None = None  # no setting: a run notes here which data it had
 
     @classmethod
@@ -156,6 +158,8 @@ class TrainConfig(pydantic.BaseModel):
         old = self.model_dump()
         if (model := given.get("model", self.model)) != self.model:
             raise InputError(f"{run}: cannot resume a {self.model} run as {model}")
+        if given.get("from_python", self.from_python) != self.from_python:
+            raise InputError(f"{run}: cannot resume, since the run began with another model")
         new = self._checked(old | given, file, arguments).model_dump()
         for key in fixed:
             same = np.all(np.equal(old[key], new[key])) if key in SIZES else old[key] == new[key]
@@ -235,7 +239,7 @@ class TrainConfig(pydantic.BaseModel):
             given = settings[key]
             if isinstance(given, list):
                 settings[key] = [_absolute(path) for path in given]
-            elif given and not (key == "weights" and given in ("imagenet", "coco", "none")):
+            elif given and not (key == "weights" and given in NAMED_WEIGHTS):
                 settings[key] = _absolute(given)
         text = yaml.safe_dump(
             settings, sort_keys=False, default_flow_style=None, allow_unicode=True

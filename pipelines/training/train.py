@@ -23,7 +23,9 @@ from kdet.pipelines.images.decoding import naming_bad_images
 from kdet.pipelines.inference.predict import stream_predictions
 from kdet.pipelines.scoring.evaluate import measure
 from kdet.pipelines.scoring.report import Evaluation, write_report
+from kdet.pipelines.scoring.samples import showing_every_class
 from kdet.pipelines.training.cluster import Cluster
+from kdet.pipelines.training.given_models import split_off_models
 from kdet.pipelines.training.loop.fitting import Fitting, naming_lack_of_memory
 from kdet.pipelines.training.run_data import with_present_val
 from kdet.pipelines.training.run_folder import RunFolder, choose_location, claimed, opened, save_as
@@ -46,7 +48,7 @@ class Run:
 
 
 def train(
-    model: str | None = None,
+    model: str | keras.Model | None = None,
     data: Data | None = None,
     out: StrPath | None = None,
     config: StrPath | None = None,
@@ -57,6 +59,9 @@ def train(
 ) -> Run:
     """What `kdet train` does. `settings` are those of a config file, and win over `config`.
 
+    `model` is a name or a built detector, which keeps all that was chosen for it. `backbone` may
+    be a Keras model, and `weights` a detector. The run trains a copy, and leaves these as they are.
+
     Without `data` it trains on the built-in dataset. With `resume` it goes on with the run in
     `out`, if there is one. `strategy` replaces the default one, which has all the GPUs.
     `minutes` count from now, or from `began`, which is a `time.monotonic()`.
@@ -66,18 +71,19 @@ def train(
     cluster = Cluster(strategy)
     loaded = data if isinstance(data, Dataset) else None
     paths = {} if data is None else request_for(data).settings()
-    arguments = {"model": model, **paths, **settings}
+    given, arguments = split_off_models(config, {"model": model, **paths, **settings})
+    name = arguments.get("model")
     if not resume:  # now, so that a mistake leaves no folder
         chosen = TrainConfig.load(config, arguments)
-        model = chosen.model
-        arguments |= {"model": model, "preset": chosen.preset}
+        name = chosen.model
+        arguments |= {"model": name, "preset": chosen.preset}
     elif out is None:
-        model = model_name(given_settings(config, arguments))
+        name = model_name(given_settings(config, arguments))
     with cluster.naming_lost_workers(), ExitStack() as stack:
         with cluster.led_by_chief() as shared:
             if cluster.is_chief:
-                folder = stack.enter_context(claimed(choose_location(out, model, resume), resume))
-                setup = begin(folder, config, arguments, loaded, cluster)
+                folder = stack.enter_context(claimed(choose_location(out, name, resume), resume))
+                setup = begin(folder, config, arguments, loaded, cluster, given)
                 shared["location"] = str(folder.location)
         if not cluster.is_chief:
             folder = stack.enter_context(opened(shared["location"]))
@@ -89,7 +95,7 @@ def train(
         cluster.wait()  # the others are done with the checkpoints
         with cluster.led_by_chief() as shared:
             if cluster.is_chief:
-                best = _finish(folder, setup)
+                best = _finish(folder, setup, began)
                 shared["metrics"] = json.loads(folder.metrics.read_text())
         if not cluster.is_chief:
             best = load_model(folder.location)
@@ -116,7 +122,7 @@ def _fit(run: Fitting, model: Detector, training: Feed) -> None:
         RECIPES[config.recipe()](run, model, training)
 
 
-def _finish(folder: RunFolder, setup: Setup | None) -> Detector:
+def _finish(folder: RunFolder, setup: Setup | None, began: float) -> Detector:
     """Evaluate the best model, unless the run had finished before, and drop the checkpoints."""
     best = opened_or_remedy(folder.path / "best.keras", "copy last.keras over it, or train anew")
     if setup is None:
@@ -128,9 +134,10 @@ def _finish(folder: RunFolder, setup: Setup | None) -> Detector:
         _store_threshold(folder, best, evaluation)
         folder.clear("report.html", "samples")  # an earlier attempt may have left them
         write_report(evaluation, folder.path, setup.config.model, run=folder.path)
-        samples = [record.path for record in dataset.split("val")[:SAMPLES]]
+        samples = [record.path for record in showing_every_class(dataset.split("val"), SAMPLES)]
         for prediction in stream_predictions(best, samples, batch_size=SAMPLES):
             prediction.save_picture(folder.path / "samples")
+        folder.note_time(time.monotonic() - began, device_name())
         with replacing(folder.metrics) as place:
             place.write_text(json.dumps(evaluation.metrics, indent=2) + "\n")
         if left_out := sum(map(len, dataset.left_out.values())):

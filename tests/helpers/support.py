@@ -107,3 +107,32 @@ def require_imagenet(backbone):
         return download(REPOSITORIES[backbone])
     except InputError:
         unavailable("needs ImageNet weights from the Hugging Face hub")
+
+
+def tiny_application(name="resnet_tiny", size=32):
+    """A trained-looking classifier with the oddities of `keras.applications`."""
+    import keras
+    from keras import layers
+
+    x = images = keras.Input((size, size, 3))
+    for level in range(1, 6):
+        x = layers.ZeroPadding2D(1)(x)
+        x = layers.Conv2D(8, 3, 2, name=f"conv{level}")(x)
+        x = layers.ReLU(name=f"stage{level}")(layers.BatchNormalization(scale=level > 1)(x))
+    x = layers.Dense(4)(layers.Flatten()(x))
+    network = keras.Model(images, x, name=name)
+    give_statistics(network)
+    return network
+
+
+def give_statistics(network):
+    """As if it had been trained."""
+    rng = np.random.default_rng(0)
+    for weight in network.weights:
+        if weight.name in ("moving_mean", "mean", "bias"):
+            weight.assign(rng.uniform(-0.1, 0.1, weight.shape))
+        elif weight.name in ("moving_variance", "variance"):
+            weight.assign(rng.uniform(0.8, 1.2, weight.shape))
+    for layer in network.layers:
+        if hasattr(layer, "finalize_state"):
+            layer.finalize_state()

@@ -1,6 +1,5 @@
-"""The report's line charts, as SVG."""
+"""Line charts: the report's, as SVG, and that of `kdet compare`."""
 
-import csv
 import io
 import logging
 from collections.abc import Mapping
@@ -12,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from kdet.evaluation.mistakes import RECALLS, Curve
-from kdet.storage.reading import FileError, read_text, reading
+from kdet.pipelines.scoring.run_records import read_history
+from kdet.storage.reading import FileError
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def training_charts(run: Path) -> dict[str, bytes]:
     charts = {}
     for path in [*sorted(run.glob("history-stage?.csv")), *run.glob("history.csv")]:
         try:
-            epochs, columns = _read_history(path)
+            epochs, columns = read_history(path)
         except FileError as error:
             log.warning("%s; the report leaves it out", error)
             continue
@@ -64,15 +64,14 @@ def training_charts(run: Path) -> dict[str, bytes]:
     return charts
 
 
-def _read_history(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Epochs from 1, and the other columns, with NaN where nothing was measured."""
-    with reading(path, "training history", csv.Error):
-        rows = list(csv.DictReader(read_text(path).splitlines()))
-        epochs = np.array([int(row.pop("epoch")) + 1 for row in rows])
-        return epochs, {
-            name: np.array([row[name].replace("NA", "") or "nan" for row in rows], float)
-            for name in (rows[0] if rows else ())
-        }
+def runs_chart(curves: Mapping[str, Mapping[int, float]], format: str) -> bytes:
+    """Each run's validation AP by epoch."""
+    epochs = np.array(sorted(set().union(*curves.values())), int)
+    lines = {
+        name: np.array([curve.get(epoch, np.nan) for epoch in epochs.tolist()])
+        for name, curve in curves.items()
+    }
+    return _chart("epoch", epochs, lines, limits=(0, None), upwards="validation AP", format=format)
 
 
 def _chart(
@@ -81,11 +80,13 @@ def _chart(
     lines: Mapping[str, np.ndarray],
     mark: float | None = None,
     limits: tuple[float, float | None] = _FRACTION,
+    upwards: str = "",
+    format: str = "svg",
 ) -> bytes:
     with matplotlib.style.context(["default", _STYLE]):
         figure = Figure((5.4, 3.1))
-        figure.subplots_adjust(0.1, 0.15, 0.98, 0.98)
-        axes = figure.add_subplot(xlabel=across)
+        figure.subplots_adjust(0.13 if upwards else 0.1, 0.15, 0.98, 0.98)
+        axes = figure.add_subplot(xlabel=across, ylabel=upwards)
         for name, y in lines.items():
             known = np.isfinite(y)
             axes.plot(x[known], y[known], ".-" if known.sum() <= 40 else "-", label=name)
@@ -95,6 +96,7 @@ def _chart(
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.set_ylim(*limits)
         axes.legend()
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-    return svg.getvalue()
+        picture = io.BytesIO()
+        undated = {"Date": None} if format == "svg" else None
+        figure.savefig(picture, format=format, dpi=200, metadata=undated)
+    return picture.getvalue()

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from kdet.augment.mosaic import PARTS, Mosaic
+from kdet.backend.gpu import device_name
 from kdet.detectors.base import Detector
 from kdet.detectors.multi_scale import Size, SizeSwitch
 from kdet.errors import InputError
@@ -35,7 +36,7 @@ from kdet.pipelines.training.loop.interrupts import HeldSignals
 from kdet.pipelines.training.loop.progress import Progress, say
 from kdet.pipelines.training.loop.run_ahead import RunAhead
 from kdet.pipelines.training.loop.split_step import SplitStep
-from kdet.pipelines.training.loop.steps import Step, loss_names, step_for
+from kdet.pipelines.training.loop.steps import Step, compile_for, loss_names, step_for
 from kdet.pipelines.training.loop.validation import Validation, ValidationData, since_best
 from kdet.pipelines.training.optimizer import make_optimizer, make_schedule
 from kdet.pipelines.training.run_folder import RunFolder, previous
@@ -72,6 +73,9 @@ class Fitting:
         the settings of `saved_as` if that is given.
         """
         _Stage(self, model, stage, len(training)).train(training, saved_as or model)
+
+    def note_time(self) -> None:
+        self.folder.note_time(time.monotonic() - self.began, device_name())
 
     def say(self, line: str) -> None:
         """On the chief's standard error, and in the run's log file."""
@@ -112,8 +116,7 @@ class _Stage:
         # tf.data mixes this into every other seed. With 0 here, it refuses a tensor as a seed.
         keras.utils.set_random_seed(self._seed("global", 0))
         self.new_optimizer = partial(make_optimizer, config, self.epochs * self.steps)
-        is_chosen = config.xla is not None and keras.backend.backend() == "tensorflow"
-        model.compile(self.new_optimizer(), jit_compile=config.xla if is_chosen else "auto")
+        compile_for(model, config, self.epochs * self.steps)
         model.optimizer.build(model.trainable_weights)
         if self.file.exists():
             self.position = restore_checkpoint(self.file, model)
@@ -135,6 +138,8 @@ class _Stage:
     def train(self, training: Feed, saved_as: Detector) -> None:
         model, position = self.model, self.position
         if position.finished:
+            if self.run.cluster.is_chief:  # version 0.1.0 counted this stage's epochs from 0
+                History(self.run.folder.path, self.number).write_table(position.history)
             return
         self._announce()
         self.step = self._step_function()
@@ -308,6 +313,7 @@ class _Stage:
             self.chief.validation.save(self.position.step, deciding_score(row), is_best=not waited)
         rate = self.deadline.rate if self.deadline else partial(self._schedule, self.position.step)
         self.background.submit(partial(self.chief.history.write, [*history], rate))
+        self.background.submit(self.run.note_time)
         if out_of_patience := 0 < self.run.config.patience <= waited:
             self.run.say(f"Stopping early: no better AP in {waited} validations")
         return out_of_patience
@@ -332,6 +338,7 @@ class _Stage:
             older = None if self.run.folder.remote else previous(self.file)
             snapshot = Snapshot(self.model, self.position)
             self.background.submit(partial(snapshot.save, self.file, older))
+            self.background.submit(self.run.note_time)
         self.saved_at = time.monotonic()
 
     def _seed(self, purpose: str, count: int) -> int:

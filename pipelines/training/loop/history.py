@@ -18,12 +18,16 @@ class History:
         self.logs = folder / "logs" / (f"stage{stage}" if stage else "")
         self.writers: dict[str, Any] = {}
 
-    def write(self, rows: list[dict[str, float]], rate: Callable[[], Any]) -> None:
+    def write_table(self, rows: list[dict[str, float]]) -> None:
         """`rows` are all so far. The file is written whole, so that a resumed run repeats none."""
         with replacing(self.file) as place, place.open("w", newline="") as file:
             writer = csv.DictWriter(file, ["epoch", *sorted(set().union(*rows))], restval="NA")
             writer.writeheader()
-            writer.writerows({"epoch": number, **row} for number, row in enumerate(rows))
+            writer.writerows({"epoch": number, **row} for number, row in enumerate(rows, 1))
+
+    def write(self, rows: list[dict[str, float]], rate: Callable[[], Any]) -> None:
+        """The table, and its last row for TensorBoard."""
+        self.write_table(rows)
         with tf.device("CPU"):
             figures = {**rows[-1], "learning_rate": float(rate())}
             for name, value in figures.items():
@@ -31,7 +35,7 @@ class History:
                 if part not in self.writers:
                     self.writers[part] = tf.summary.create_file_writer(str(self.logs / part))
                 with self.writers[part].as_default():
-                    tf.summary.scalar(f"epoch_{name.removeprefix('val_')}", value, len(rows) - 1)
+                    tf.summary.scalar(f"epoch_{name.removeprefix('val_')}", value, len(rows))
             for events in self.writers.values():
                 events.flush()
 

@@ -14,6 +14,8 @@ from keras import ops
 from kdet.detectors.base import Detector
 from kdet.detectors.multi_scale import SizeSwitch
 from kdet.ops.types import Tensor
+from kdet.pipelines.training.optimizer import make_optimizer
+from kdet.pipelines.training.settings import TrainConfig
 
 ON_DEVICE = 2  # batches that are sent to the device before their step
 
@@ -46,6 +48,13 @@ def for_each_size(model: Detector, new_step: Callable[[], Any]) -> Callable[...,
         return new_step()
     model.train_function = SizeSwitch(model.training_sizes(), new_step)
     return model.train_function
+
+
+def compile_for(model: Detector, config: TrainConfig, total_steps: int) -> None:
+    """`config` must be `completed`."""
+    is_chosen = config.xla is not None and keras.backend.backend() == "tensorflow"
+    optimizer = make_optimizer(config, total_steps)
+    model.compile(optimizer, jit_compile=config.xla if is_chosen else "auto")
 
 
 def step_for(model: Detector) -> Step:

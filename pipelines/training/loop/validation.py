@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from keras import ops
 
 from kdet.detectors.base import Detector
 from kdet.evaluation.callback import MeanAveragePrecision, deciding_score
@@ -13,13 +12,12 @@ from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.feeding.batches import batches
 from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.inference.runner import detect
+from kdet.pipelines.training.loop.averaging import NORM_BATCHES, take_average
 from kdet.pipelines.training.loop.background import Background
 from kdet.pipelines.training.loop.checkpoint import check_finite
 from kdet.pipelines.training.loop.norms import NormStatistics
 from kdet.pipelines.training.run_folder import RunFolder, save_as
 from kdet.storage.atomic import replacing
-
-NORM_BATCHES = 16  # of training images, from which the averaged weights get their statistics
 
 
 class _GaveUpError(Exception): ...
@@ -65,7 +63,7 @@ class Validation:
                     raise _GaveUpError
                 yield item
 
-        self._take_average()
+        take_average(self.model, self.copy)
         data, copy = self.data, self.copy
         try:
             if self.norms.statistics and self.is_averaged:
@@ -86,15 +84,6 @@ class Validation:
     def is_averaged(self) -> bool:
         optimizer: Any = self.model.optimizer
         return getattr(optimizer, "inner_optimizer", optimizer).use_ema  # within a loss scale
-
-    def _take_average(self) -> None:
-        model = self.model
-        twins = dict(zip(map(id, model.variables), self.copy.variables, strict=True))
-        for variable in model.variables:
-            twins[id(variable)].assign(variable.value)
-        model.optimizer.finalize_variable_values([twins[id(w)] for w in model.trainable_weights])
-        for twin in twins.values():  # JAX shares the step's buffers, and predicting frees them
-            twin.assign(ops.copy(twin.value))
 
     def save(self, step: int, score: float, is_best: bool) -> None:
         """The weights that were measured last. `is_best` is by the run's history."""

@@ -11,7 +11,8 @@ from PIL import Image
 import kdet
 from kdet.evaluation.types import Detections
 from kdet.pipelines.scoring.report import Evaluation, write_report
-from kdet.pipelines.scoring.report.charts import _read_history, training_charts
+from kdet.pipelines.scoring.report.charts import training_charts
+from kdet.pipelines.scoring.run_records import read_history
 from tests.helpers.browser import chromium
 from tests.helpers.commands import refusal, run
 from tests.helpers.datasets import write
@@ -170,7 +171,7 @@ def test_histories_with_gaps_stages_and_damage(tmp_path, caplog):
     write(tmp_path / "history.csv", "epoch,loss,val_AP\n0,2.5,0.1\n1,1.5,NA\n2,1.0,0.4\n")
     write(tmp_path / "history-stage1.csv", "epoch,box_loss,loss,val_loss\n0,0.0,3,NA\n")
     write(tmp_path / "history-stage2.csv", "epoch,loss\n0\n")
-    epochs, columns = _read_history(tmp_path / "history.csv")
+    epochs, columns = read_history(tmp_path / "history.csv")
     np.testing.assert_equal([epochs, columns["val_AP"]], [[1, 2, 3], [0.1, np.nan, 0.4]])
     charts = training_charts(tmp_path)
     assert list(charts) == ["Loss, stage 1", "Loss", "Validation AP"]

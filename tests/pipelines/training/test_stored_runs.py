@@ -53,6 +53,9 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(stored, capsys):
         [float(row["loss"]) for row in csv.DictReader(file.read_text().splitlines())]
         for file in (folder / "history.csv", stored / "finished/history.csv")
     )
+    lines = (folder / "history.csv").read_text().splitlines()[1:]
+    assert [int(line.split(",")[0]) for line in lines] == [*range(1, 13)]  # it counted from 0
+    assert kdet.compare_runs([folder])[0]["seconds"] is None  # that of its first part is unknown
     assert ours[: step // 4] == theirs[: step // 4]
     # From there on, the order of the images may differ from the release's.
     assert np.mean(ours[step // 4 :]) == pytest.approx(np.mean(theirs[step // 4 :]), rel=0.1)
