@@ -61,7 +61,8 @@ def _summary(run: str) -> dict[str, Any]:
         if "format_version" not in settings:
             raise InputError(f"{run}: not the folder of a training run")
         epochs, curve = _validations(folder / "history.csv")
-        figures = max(curve, key=lambda point: point["AP"], default={"AP": None, "AP50": None})
+        unmeasured: dict[str, Any] = {"AP": None, "AP50": None}
+        figures = max(curve, key=lambda point: point["AP"], default=unmeasured)
         is_finished = metrics.exists()
         with reading(metrics, "metrics"):
             figures = read_json(metrics) if is_finished else figures

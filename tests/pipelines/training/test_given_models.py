@@ -61,6 +61,20 @@ def test_a_built_detector_is_set_up_like_a_named_one(name, data):
     assert_allclose(*sizes, rtol=0.05)
 
 
+def test_a_backbone_is_copied_into_the_named_detector(data):
+    backbone = kdet.as_backbone(tiny_application())
+    before = backbone.get_weights()
+    ours, chosen = settled(backbone, data, key="backbone", freeze=1)
+    assert (ours.name, chosen["base_rate"]) == ("retinanet", FINE_TUNING_RATE)
+    assert_array_equal(ours.get_backbone().get_weights()[0], before[0])
+    assert all(map(np.array_equal, backbone.get_weights(), before))
+    for more, is_new in (({}, False), ({"weights": None}, True)):
+        arguments = split_off_models(None, {"backbone": backbone, **more})[1]
+        assert TrainConfig.load(None, arguments).is_from_scratch() == is_new
+    with pytest.raises(kdet.InputError, match="brings its own weights"):
+        kdet.train("retinanet", data, backbone=backbone, weights="coco")
+
+
 def test_what_the_user_chose_stays(data):
     model = built(image_size=(64, 96), augmentation=[kdet.augment.FlipScaleCrop(crop=32)])
     ours, chosen = settled(model, data)
