@@ -1,8 +1,12 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
+INSTALL := -m pip install --quiet $(INSTALL_FLAGS)
+# Tracing and compiling allocate so much that tcmalloc, where it is installed, saves a tenth.
+TCMALLOC := $(firstword $(wildcard /usr/lib/*/libtcmalloc_minimal.so.4))
+PYTEST := $(if $(TCMALLOC),LD_PRELOAD=$(TCMALLOC)) $(BIN)/python -m pytest -n 2 --dist loadgroup
+ON_JAX := KERAS_BACKEND=jax $(PYTEST) tests/library -m "not one_backend"
 
-.PHONY: demo test test-slow lint references
+.PHONY: demo test test-slow test-all lint references python-references
 
 demo: .venv/.runtime
 	$(BIN)/kdet train --model retinanet
@@ -12,7 +16,12 @@ test: .venv/.test
 
 test-slow: .venv/.test
 	KERAS_BACKEND=tensorflow $(PYTEST) -m slow
-	KERAS_BACKEND=jax $(PYTEST) tests/library -m "not one_backend"
+	$(ON_JAX)
+
+# Both of the above, with the fixtures that they share built once.
+test-all: .venv/.test
+	KERAS_BACKEND=tensorflow $(PYTEST) --durations 20
+	$(ON_JAX) --durations 10
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -23,28 +32,29 @@ lint: .venv/.test
 .venv/.reference: | .venv/.test  # two installations must not write to it at once
 
 # The heavy implementations that tests compare against: several gigabytes.
-references: .venv/.reference .venv/.ultralytics .venv/addons/.installed .venv/web/.installed
+references: python-references .venv/web/.installed
+python-references: .venv/.reference .venv/.ultralytics .venv/addons/.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.runtime: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e .
+	$(BIN)/python $(INSTALL) -e .
 	touch $@
 
 .venv/.test .venv/.reference: .venv/.%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	$(BIN)/python $(INSTALL) -e '.[$*]'
 	touch $@
 
 # Without its dependencies, since its OpenCV would replace the one with selective search.
 .venv/.ultralytics: .venv/.reference
-	$(BIN)/python -m pip install --quiet --no-deps ultralytics psutil
+	$(BIN)/python $(INSTALL) --no-deps ultralytics psutil
 	touch $@
 
 # TensorFlow Addons needs Keras 2 and Python 3.11, so it has an environment of its own.
 .venv/addons/.installed: | $(BIN)/python
 	python3.11 -m venv .venv/addons
-	.venv/addons/bin/python -m pip install --quiet tensorflow-cpu==2.15.1 tensorflow-addons==0.23.0
+	.venv/addons/bin/python $(INSTALL) tensorflow-cpu==2.15.1 tensorflow-addons==0.23.0
 	touch $@
 
 # For the test of the example web page.
