@@ -4,9 +4,8 @@ INSTALL := -m pip install --quiet $(INSTALL_FLAGS)
 # Tracing and compiling allocate so much that tcmalloc, where it is installed, saves a tenth.
 TCMALLOC := $(firstword $(wildcard /usr/lib/*/libtcmalloc_minimal.so.4))
 PYTEST := $(if $(TCMALLOC),LD_PRELOAD=$(TCMALLOC)) $(BIN)/python -m pytest -n 2 --dist loadgroup
-ON_JAX := KERAS_BACKEND=jax $(PYTEST) tests/library -m "not one_backend"
 
-.PHONY: demo test test-slow test-all lint references python-references
+.PHONY: demo test test-slow lint references python-references
 
 demo: .venv/.runtime
 	$(BIN)/kdet train --model retinanet
@@ -15,13 +14,8 @@ test: .venv/.test
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow"
 
 test-slow: .venv/.test
-	KERAS_BACKEND=tensorflow $(PYTEST) -m slow
-	$(ON_JAX)
-
-# Both of the above, with the fixtures that they share built once.
-test-all: .venv/.test
-	KERAS_BACKEND=tensorflow $(PYTEST) --durations 20
-	$(ON_JAX) --durations 10
+	KERAS_BACKEND=tensorflow $(PYTEST) -m slow --durations 20
+	KERAS_BACKEND=jax $(PYTEST) tests/library -m "not one_backend" --durations 10
 
 lint: .venv/.test
 	$(BIN)/ruff check .

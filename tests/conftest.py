@@ -1,4 +1,3 @@
-import functools
 import gc
 import os
 import tempfile
@@ -29,8 +28,6 @@ def pytest_configure(config):
         del os.environ["LD_PRELOAD"]  # what the tests start runs as it does for users
     if not on_jax:
         start_tensorflow()
-        if "PYTEST_XDIST_WORKER" in os.environ:
-            record_one_stack()
 
 
 def pytest_sessionfinish():
@@ -52,17 +49,6 @@ def start_tensorflow():
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-
-
-def record_one_stack():
-    """Give every node of a graph the same Python stack, as walking it for each one is slow.
-
-    The "defined at" part of a graph's error keeps its form but names the wrong lines. To see the
-    right ones, run the test without `-n`.
-    """
-    from tensorflow.python.util import tf_stack
-
-    tf_stack.extract_stack = functools.cache(tf_stack.extract_stack)
 
 
 @pytest.fixture(scope="session", autouse=True)
