@@ -11,9 +11,10 @@ from typing import Any
 
 import keras
 
-from kdet.backend import depthwise
+from kdet.backend import depthwise, kernel_gradient
 
 WORTH_COMPILING = 2_000_000  # values; a compilation takes about a second
+WIDE, FEW_CELLS = 256, 200  # the channels and the map at which oneDNN's kernel gradient is slow
 
 is_exporting = ContextVar("is_exporting", default=False)
 
@@ -64,3 +65,14 @@ def depthwise_for_training(inputs: Any, kernel: Any, stride: int, padding: int) 
     if is_in_use() and multiplier == 1 and 2 * padding + 1 == size:
         return depthwise.convolve(inputs, kernel, stride)
     return None
+
+
+def convolution_for_training(inputs: Any, kernel: Any, stride: int, padding: int) -> Any | None:
+    """The same for an ordinary convolution."""
+    size, _, channels, filters = kernel.shape
+    height, width = inputs.shape[1:3]
+    if not (is_in_use() and size > 1 and height and width):
+        return None
+    if min(channels, filters) < WIDE or height * width > FEW_CELLS * stride**2:
+        return None
+    return kernel_gradient.convolve(inputs, kernel, stride, padding)

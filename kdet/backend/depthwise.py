@@ -16,7 +16,10 @@ def convolve(inputs: Tensor, kernel: Tensor, stride: int) -> Tensor:
     """`kernel` is [k, k, C, 1] with k odd, and the inputs are padded by k // 2 on all sides."""
     dense = _same if kernel.shape[0] == 3 else ops.custom_gradient(_with_gradient)
     outputs = dense(inputs, kernel)
-    return outputs if stride == 1 else outputs[:, ::stride, ::stride]
+    if stride == 1:
+        return outputs
+    # This takes every other cell, several times as fast as a slice does.
+    return ops.average_pool(outputs, 1, stride, "valid", "channels_last")
 
 
 def _same(inputs: Tensor, kernel: Tensor) -> Tensor:

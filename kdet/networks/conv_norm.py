@@ -75,10 +75,10 @@ class ConvNorm(keras.layers.Layer):
         depthwise = self.groups > 1 and self.groups == inputs.shape[-1]
         if depthwise:
             kernel = ops.reshape(kernel, (self.size, self.size, self.groups, -1))
-            if training and self.trainable:
-                outputs = cpu.depthwise_for_training(inputs, kernel, self.stride, self.padding)
-                if outputs is not None:
-                    return outputs
+        if training and self.trainable and (depthwise or self.groups == 1):
+            faster = cpu.depthwise_for_training if depthwise else cpu.convolution_for_training
+            if (outputs := faster(inputs, kernel, self.stride, self.padding)) is not None:
+                return outputs
         same = self.stride == 1 and 2 * self.padding + 1 == self.size
         if self.padding and not same:
             side = (self.padding, self.padding)
