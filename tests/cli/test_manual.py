@@ -1,17 +1,17 @@
 """The commands and Python blocks of the README and the first page, on generated data.
 
-They run as they are written, except that training gets a tiny backbone and small images, and
-that nothing is installed.
+They run as they are written, except that training is short and has a tiny backbone, and that
+nothing is installed.
 """
 
 import configparser
-import functools
 import json
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -22,22 +22,23 @@ from kdet.storage.cache import cache_folder
 from kdet.weights.coco_checkpoints import CATEGORIES
 from tests.helpers.commands import run
 from tests.helpers.datasets import write
-from tests.helpers.support import ROOT, backbone_file, iou, python, tiny_backbone
+from tests.helpers.support import ROOT, iou, python, tiny_backbone
 
 pytestmark = pytest.mark.slow
 
-SIDE, STEPS = 64, 300
+SHORT_RUN = ("--image-size", 64, "--epochs", 75)
 COLOURS = {"raccoon": "red", "fish": "lime", "shark": "blue"}
 # `None` makes an import fail, as on a machine that lacks the package.
 WITHOUT_TENSORFLOW = "import sys; sys.modules.update(tensorflow=None, keras=None, kdet=None)\n"
 
 
-@pytest.fixture
-def backbone(tmp_path, monkeypatch):
-    """The reader's folder is the working directory, and the cache is empty."""
+@pytest.fixture(autouse=True)
+def readers_machine(tmp_path, monkeypatch):
+    """An empty folder and cache, and a tiny backbone in place of each pretrained one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KDET_CACHE", str(tmp_path / "cache"))
-    return backbone_file(tmp_path)
+    monkeypatch.setattr("kdet.weights.pretrained.build_backbone", lambda *_: tiny_backbone())
+    keras.utils.set_random_seed(0)
 
 
 def blocks(page, language):
@@ -45,13 +46,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, flags=re.M | re.S)
 
 
-def run_commands(page, *training_options):
+def run_commands(page):
     """Run the page's shell blocks in this interpreter. Return what each kdet command printed."""
     printed = []
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         match shlex.split(line, comments=True):
             case ["kdet", "train", *arguments]:
-                printed.append(run("train", *arguments, *training_options))
+                printed.append(run("train", *arguments, *SHORT_RUN))
             case ["kdet", *arguments]:
                 printed.append(run(*arguments))
             case ["cp", source, target]:
@@ -114,12 +115,11 @@ def assert_found_in(folder, truth):
         assert_finds(found[Path(path).name], name, box)
 
 
-def test_the_first_page(backbone):
+def test_the_first_page():
     page = "docs/first-model.md"
     raccoons = write_dataset("raccoon", ["raccoon"])
     animals = write_dataset("aquarium", ["fish", "shark"], val="valid/images")
-    options = ("--weights", backbone, "--image-size", SIDE, "--steps", STEPS)
-    checked, trained, _, exported, predicted = run_commands(page, *options)
+    checked, trained, _, exported, predicted = run_commands(page)
 
     assert "3 classes" in checked and "No problems found" in checked
     assert all(name in trained for name in COLOURS)
@@ -137,24 +137,21 @@ def test_the_first_page(backbone):
     assert_finds([{"label": label, "box": json.loads(corners)}], name, box)
 
 
-def test_the_readme(backbone, monkeypatch, capsys):
+def test_the_readme(capsys):
     truth = write_dataset("path/to/dataset", ["fish", "shark"])
     shutil.copytree("path/to/dataset/images/val", "photos")
     shutil.copy(next(iter(truth)), "photo.jpg")
     # With a detector in the cache, `coco` downloads nothing.
-    coco = kdet.build("retinanet", [*filter(None, CATEGORIES)], "nano", tiny_backbone(), None, SIDE)
+    coco = kdet.build("retinanet", [*filter(None, CATEGORIES)], "nano", image_size=64)
     cache_folder(COCO_CACHE).mkdir(parents=True)
     coco.save(cache_folder(COCO_CACHE) / "retinanet.keras")
 
-    options = ("--weights", backbone, "--image-size", SIDE, "--steps", STEPS)
-    untrained, _, _, exported = run_commands("README.md", *options)
+    untrained, _, _, exported = run_commands("README.md")
     assert untrained.startswith("photo.jpg: ")
     assert_found_in("found", truth)
     assert exported == "export/1\n"
     assert kdet.open_model("export/1/model.onnx").class_names == ["fish", "shark"]
 
-    tiny_build = functools.partial(kdet.build, weights=backbone, image_size=SIDE)
-    monkeypatch.setattr(kdet, "build", tiny_build)
     [program] = blocks("README.md", "python")
     exec(program, variables := {})
     history = variables["model"].history.history
