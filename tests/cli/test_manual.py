@@ -26,7 +26,7 @@ from tests.helpers.support import ROOT, iou, python, tiny_backbone
 
 pytestmark = pytest.mark.slow
 
-SHORT_RUN = ("--image-size", 64, "--epochs", 75)
+SHORT_RUN = ("--image-size", 64, "--epochs", 60)
 COLOURS = {"raccoon": "red", "fish": "lime", "shark": "blue"}
 # `None` makes an import fail, as on a machine that lacks the package.
 WITHOUT_TENSORFLOW = "import sys; sys.modules.update(tensorflow=None, keras=None, kdet=None)\n"
