@@ -134,7 +134,7 @@ def set_pace(model: Detector, config: TrainConfig, start: Detector | None) -> fl
     # No preset's rate was tuned on Keras's networks, so they get the careful one of fine-tuning.
     is_foreign = any(layer.name.startswith(PREFIX) for layer in model.network.layers)
     rate, kernel_rms = pace_for(config.model, config.preset, model if is_foreign else start)
-    if config.optimizer == "adamw":  # the papers' SGD rates go with their checkpoints' own scale
+    if config.optimizer != "sgd":  # the papers' SGD rates go with their checkpoints' own scale
         if start is None:
             amplify_weak_maps(model.network)
         even_out_kernels(model.network, kernel_rms)

@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from kdet.backend import cpu
+from kdet.muon import MuonWithAdam
 from kdet.ops.types import Tensor
 from kdet.pipelines.training.settings import TrainConfig
 
@@ -56,6 +57,9 @@ class SGD(_Optimizer, keras.optimizers.SGD): ...
 class AdamW(_Optimizer, keras.optimizers.AdamW): ...
 
 
+class Muon(_Optimizer, MuonWithAdam): ...
+
+
 def make_schedule(config: TrainConfig, total_steps: int) -> Callable[[Any], Tensor]:
     """From a step to its learning rate. `config` must be `completed`."""
     peak, warmup = config.learning_rate, config.warmup_steps
@@ -86,6 +90,8 @@ def make_optimizer(config: TrainConfig, total_steps: int) -> keras.optimizers.Op
         # Keras decays outside the momentum. The papers' L2 builds up inside it, this much.
         decay /= 1 - config.momentum
         optimizer = SGD(momentum=config.momentum, weight_decay=decay, **common)
+    elif config.optimizer == "muon":
+        optimizer = Muon(momentum=config.momentum, weight_decay=decay, **common)
     else:
         optimizer = AdamW(beta_1=config.momentum, weight_decay=decay, **common)
     optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "slow-"])

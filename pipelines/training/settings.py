@@ -83,7 +83,7 @@ class TrainConfig(pydantic.BaseModel):
     minutes: PositiveFloat | None = None
     batch_size: PositiveInt | None = None
     accumulate: PositiveInt = 1
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "muon", "sgd"] | None = None
     learning_rate: PositiveFloat | None = None
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat | None = None
@@ -202,8 +202,8 @@ class TrainConfig(pydantic.BaseModel):
     ) -> "TrainConfig":
         """A copy with the schedule chosen for `per_epoch` steps, and `choices` where it is open.
 
-        `base_rate` is AdamW's learning rate at batch 8, and `seen` the share of the canvas that a
-        crop shows.
+        `base_rate` is the preset's learning rate at batch 8, and `seen` the share of the canvas
+        that a crop shows.
         """
         preset = find_preset(self.model, self.preset)
         batch_size = self.batch_size or IMAGES_PER_DEVICE
@@ -226,6 +226,7 @@ class TrainConfig(pydantic.BaseModel):
         else:
             rate, decay = base_rate * math.sqrt(batch_size / 8), 0.05
         choices |= {"mosaic": preset.mosaic, "learning_rate": rate, "weight_decay": decay}
+        choices["optimizer"] = preset.optimizer
         if not self.minutes:  # or the clock decides these
             choices["warmup_steps"] = min(epochs * per_epoch // 10, 500)
             choices["validate_every"] = max(round(epochs / VALIDATIONS), 1)
