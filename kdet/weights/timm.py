@@ -33,17 +33,28 @@ REPOSITORIES = {
     "vgg16": "timm/vgg16.tv_in1k",
     "darknet53": "timm/darknet53.c2ns_in1k",
 }
+# The commits that kdet was tested with. Other repositories are read at their main branch.
+REVISIONS = {
+    REPOSITORIES["resnet18"]: "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    REPOSITORIES["resnet34"]: "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
+    REPOSITORIES["resnet50"]: "767268603ca0cb0bfe326fa87277f19c419566ef",
+    REPOSITORIES["mobilenetv3"]: "96f46a1c52932f27492dff66c72378eb99b443a7",
+    REPOSITORIES["mobilenetv3-small"]: "76b303ec28c466e9df37f4745dfb7aef20ab87ae",
+    REPOSITORIES["dinov2"]: "4610ca143709d58a633b6397a74412c2c3842454",
+    REPOSITORIES["vgg16"]: "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+}
 FILE_NAME = "model.safetensors"
 CONFIG_NAME = "config.json"
 
 
 def download(repository: str) -> Path:
     """The weights of a Hugging Face repository, from the hub's cache if they are there."""
+    revision = REVISIONS.get(repository)
     try:
-        cached = huggingface_hub.try_to_load_from_cache(repository, FILE_NAME)
+        cached = huggingface_hub.try_to_load_from_cache(repository, FILE_NAME, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
-        return Path(huggingface_hub.hf_hub_download(repository, FILE_NAME))
+        return Path(huggingface_hub.hf_hub_download(repository, FILE_NAME, revision=revision))
     except Exception as error:  # the hub and its HTTP client share no base class
         raise InputError(
             f"could not fetch {repository} from the Hugging Face hub ({type(error).__name__}). "

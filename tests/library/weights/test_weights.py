@@ -20,7 +20,7 @@ from kdet.networks.backbones.resnet import RESNETS
 from kdet.networks.backbones.table import NETWORKS
 from kdet.networks.darknet.backbones import BACKBONES
 from kdet.weights.pretrained import YoloBackbone
-from kdet.weights.timm import REPOSITORIES, pixel_statistics
+from kdet.weights.timm import REPOSITORIES, REVISIONS, pixel_statistics
 from tests.helpers.support import as_numpy, reference, require_imagenet
 from tests.helpers.timm_reference import random_timm, stage_outputs
 
@@ -82,10 +82,10 @@ def test_weights_of_another_network_are_refused(stored, wanted, message, tmp_pat
 
 
 def test_an_unreachable_hub_stops_with_a_way_on(monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise ConnectionError
 
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
     with pytest.raises(kdet.InputError, match=r"resnet18.*--weights FILE.*--weights none"):
         kdet.build("retinanet", ["a"], "small")
@@ -105,9 +105,10 @@ class Hub:
     def __init__(self, folder, cache):
         self.folder, self.cache, self.asked, self.online = folder, cache, [], True
 
-    def download(self, repository, name, revision=commit):
+    def download(self, repository, name, revision=None):
         self.asked.append((repository, name))
-        if not self.online or revision != self.commit:
+        revision = revision or self.commit
+        if not self.online or revision != REVISIONS.get(repository, self.commit):
             raise ConnectionError
         home = self.cache / f"models--{repository.replace('/', '--')}"
         for part in ("refs", f"snapshots/{revision}", f".no_exist/{revision}"):
