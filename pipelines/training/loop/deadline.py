@@ -63,7 +63,8 @@ class Deadline:
     def wants_validation(self) -> bool:
         """At the end of an epoch."""
         is_due = self.position.share - self.validated_at >= 1 / VALIDATIONS
-        return is_due and sum(self.validations) <= VALIDATING * self.position.seconds
+        spent = sum(self.validations[1:])  # the first is mostly compiling, which happens once
+        return is_due and spent <= VALIDATING * self.position.seconds
 
     def validated(self, seconds: float) -> None:
         self.validations.append(seconds)
