@@ -52,7 +52,7 @@ class Commands(click.Group):
             missing = (error.name or "kdet").partition(".")[0]
             if missing == "kdet":
                 raise
-            remedy = "`pip install kdet` adds all that kdet needs"
+            remedy = "install kdet again without --no-deps to add all that it needs"
             if missing in _SMALL_PACKAGES:
                 remedy = f"pip install {_SMALL_PACKAGES[missing]}"
             raise click.ClickException(f"this needs the module {missing}; {remedy}") from error

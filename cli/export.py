@@ -25,7 +25,9 @@ from kdet.pipelines.portable.formats import FORMAT_NAMES, PORTABLE
 @options.iou
 @options.max_detections
 @options.precision
-@click.option("--int8", is_flag=True, help="Quantise to a quarter of the size. Needs --data.")
+@click.option(
+    "--int8", is_flag=True, help="Quantise to 8 bits, for a far smaller file. Needs --data."
+)
 @data_option
 @images_option
 @classes_option
