@@ -35,7 +35,8 @@ class Preset:
     summary: str
     backbone: str
     image_size: int
-    learning_rate: float  # for AdamW at batch 8
+    learning_rate: float  # for its `optimizer` at batch 8
+    optimizer: str = field(default="adamw", kw_only=True)
     design: designs.Design | None = None  # for a network made of Darknet sections
     box_loss: str = OWN_BOX_LOSS
     box_weight: float = 1.0
@@ -44,8 +45,8 @@ class Preset:
     mosaic: float = 0.0  # its probability
     multi_scale: bool = False
     scale_range: tuple[float, float] = (320 / 416, 608 / 416)  # of multi-scale, in image sizes
-    # The size that pretrained kernels get under AdamW; smaller ones learn faster. This is about
-    # that of every layer in timm's `a1` ResNets.
+    # The size that pretrained kernels get, except under SGD. Smaller ones learn faster. This is
+    # about that of every layer in timm's `a1` ResNets.
     kernel_rms: float = 0.24
     options: dict[str, Any] = field(default_factory=dict)  # for the detector's constructor
     defining: tuple[str, ...] = ()  # those of them that a detector given as weights must share
@@ -88,6 +89,12 @@ _FASTER = replace(
 _FPN = replace(_FASTER, detector=FasterRCNNFPN, summary="P2 to P6, RoI align", backbone="resnet50")
 _RCNN = Preset(RCNN, "227 px crops, SVMs, ridge regression", "alexnet", 512, 5e-5, box_loss=RIDGE)
 _RETINANET = Preset(RetinaNet, "256 wide, four-layer towers", "resnet50", 640, 2e-4)
+_QUICK_RECIPE: dict[str, Any] = {"optimizer": "muon", "learning_rate": 1.5e-3, "crop": 256}
+_QUICK_V3 = _QUICK_RECIPE | {
+    "box_loss": "ciou",
+    "box_weight": 3.0,
+    "options": {"anchors_per_object": 4, "iou_targets": True},
+}
 _LIGHT_HEAD = {"width": 128, "head_width": 256, "dropout": 0.0, "regions_per_image": 64}
 _LIGHT_RPN = {"training_proposals": 256, "max_proposals": 128}
 _LIGHT_SEARCH = {"search_size": 320, "max_proposals": 600}
@@ -100,6 +107,7 @@ def _ssd(size: int) -> dict[str, Preset]:
         replace(paper, options=options, defining=("design",), augmenting={"ssd": True}),
         "extra layers half as wide",
         backbone="mobilenetv3",
+        optimizer="muon",
         image_size=size,
         options=options | {"width": 0.5},
     )
@@ -109,12 +117,11 @@ def _retinanet() -> dict[str, Preset]:
     presets = _presets(
         replace(_RETINANET, kernel_rms=0.06, box_loss="smooth_l1"),
         "64 wide, two-layer towers, ATSS",
-        learning_rate=1.5e-3,
+        **_QUICK_RECIPE,
         kernel_rms=0.24,
         box_loss="giou",
         box_weight=2.0,
         loss=MultiTaskLoss(FocalLoss(alpha=None), iou_targets=True),
-        crop=256,
         options={
             "neck": FeaturePyramid(width=64),
             "head": SharedTowers(depth=2, norm=True),
@@ -174,7 +181,7 @@ MODELS: dict[str, dict[str, Preset]] = {
         design=designs.v9000_light,
         box_weight=5.0,
     ),
-    "yolov3": _presets(_V3, "the same, a quarter as wide", design=designs.v3_light),
+    "yolov3": _presets(_V3, "the same, a quarter as wide", design=designs.v3_light, **_QUICK_V3),
     "yolov3-tiny": _presets(
         replace(_V3, summary="two scales", backbone="darknet-tiny", design=designs.tiny),
         "the same, half as wide",
@@ -191,6 +198,7 @@ MODELS: dict[str, dict[str, Preset]] = {
         ),
         "the same, a quarter as wide",
         design=designs.spp_light,
+        **_QUICK_V3,
     ),
     "rcnn": _presets(
         replace(_RCNN, recipes=("linear heads",)),
@@ -220,6 +228,7 @@ MODELS: dict[str, dict[str, Preset]] = {
     "faster-rcnn-fpn": _presets(
         replace(_FPN, image_size=640, learning_rate=2e-4),
         "64 wide, with a head of 256",
+        **_QUICK_RECIPE,
         options=_LIGHT_HEAD
         | _LIGHT_RPN
         | {

@@ -16,6 +16,7 @@ from kdet.ops.indexing import gather, last_claimants
 from kdet.ops.types import Batch, Tensor
 
 OBJECT_PRIOR = 0.01
+SIMILAR_IOU = 0.213  # of shapes, from which YOLO v4 gives an object further anchors
 MAX_LOG_SIZE = 10.0  # keeps exp() and areas finite; far past any real box
 
 
@@ -52,6 +53,8 @@ class Assigned(NamedTuple):
 class AnchoredYolo(Yolo, HasAnchors):
     """A member supplies `class_scores` and `loss_from`."""
 
+    anchors_per_object = 1
+
     def class_scores(self, logits: Tensor) -> Tensor:
         """P(class | object) [..., K]."""
         raise NotImplementedError
@@ -67,7 +70,8 @@ class AnchoredYolo(Yolo, HasAnchors):
 
     def loss_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         raw, slots = self._forward(batch.images, training)
-        return self.loss_from(raw, _assign(raw, slots, batch), batch, training)
+        assigned = _assign(raw, slots, batch, self.anchors_per_object)
+        return self.loss_from(raw, assigned, batch, training)
 
     def _forward(self, images: Tensor, training: bool) -> tuple[Tensor, Slots]:
         """All heads as rows [B, A, 5 + K] of tx, ty, tw, th, objectness and classes."""
@@ -146,17 +150,36 @@ def _decode(raw: Tensor, slots: Slots) -> Tensor:
     return ops.concatenate([centre - half, centre + half], axis=-1)
 
 
-def _assign(raw: Tensor, slots: Slots, batch: Batch) -> Assigned:
-    """An object goes to the anchor of the most similar shape, in the cell of its centre."""
+def _similar_anchors(size: Tensor, anchors: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """For widths and heights [B, M, 2], which `anchors` they get, and whether: [B, most * M].
+
+    The most similar anchors come last, so that they win a collision.
+    """
+    shared = ops.prod(ops.minimum(size[:, :, None, :], anchors), axis=-1)
+    iou = shared / (ops.prod(size, axis=-1)[..., None] + ops.prod(anchors, axis=-1) - shared)
+    chosen, similar = [], []
+    for rank in range(most):
+        chosen.insert(0, ops.argmax(iou, axis=-1))
+        similar.insert(0, ops.max(iou, axis=-1) >= (SIMILAR_IOU if rank else 0.0))
+        iou -= ops.one_hot(chosen[0], iou.shape[-1], dtype="float32")
+    return ops.concatenate(chosen, axis=1), ops.concatenate(similar, axis=1)
+
+
+def _assign(raw: Tensor, slots: Slots, batch: Batch, copies: int) -> Assigned:
+    """An object goes to the anchors of the most similar shapes, in the cell of its centre.
+
+    The truth is repeated, so that each of up to `copies` anchors has a row of its own.
+    """
     height, width = batch.images.shape[1:3]
     canvas = np.array([width, height], "float32")
     is_object, truth = objects_of(batch)
-    centre, size = (truth[..., :2] + truth[..., 2:]) / 2, truth[..., 2:] - truth[..., :2]
-
     kinds = slots.take(slots.index[~slots.cell.any(axis=1)])  # every anchor of every head
-    shared = ops.prod(ops.minimum(size[:, :, None, :], kinds.anchor), axis=-1)
-    areas = ops.prod(size, axis=-1)[..., None] + ops.prod(kinds.anchor, axis=-1)
-    kind = kinds.take(ops.argmax(shared / (areas - shared), axis=-1))
+    chosen_kinds, similar = _similar_anchors(truth[..., 2:] - truth[..., :2], kinds.anchor, copies)
+    is_object, truth, labels = (
+        ops.concatenate([rows] * copies, axis=1) for rows in (is_object, truth, batch.labels)
+    )
+    is_object, kind = is_object & similar, kinds.take(chosen_kinds)
+    centre, size = (truth[..., :2] + truth[..., 2:]) / 2, truth[..., 2:] - truth[..., :2]
     grid = ops.round(canvas / kind.stride)
     cell = ops.minimum(ops.relu(ops.floor(centre / kind.stride)), grid - 1)
     rows = kind.index + kind.per_cell * ops.cast(
@@ -167,7 +190,7 @@ def _assign(raw: Tensor, slots: Slots, batch: Batch) -> Assigned:
     owners = last_claimants(ops.where(is_object, rows, -1), raw.shape[1])
     winners = ops.maximum(gather(owners, rows), 0)
     counted = is_object & ops.equal(winners, ops.arange(ops.shape(rows)[1], dtype="int32"))
-    one_hot = ops.one_hot(batch.labels, raw.shape[-1] - 5, dtype="float32")
+    one_hot = ops.one_hot(labels, raw.shape[-1] - 5, dtype="float32")
     one_hot = ops.where(is_object[..., None], one_hot, 0.0)
 
     chosen, chosen_slots = gather(raw, rows), kind._replace(cell=cell)

@@ -107,11 +107,14 @@ def anchored_loss_by_loops(model, maps, boxes, labels):
         for n, anchor in enumerate(anchors[head["mask"]] if v3 else anchors * stride):
             kinds.append((raw[..., 8 * n : 8 * n + 8].astype(float), anchor, stride))
     owners = {}
-    for box, label in zip(boxes, labels, strict=True):
-        size = box[2:] - box[:2]
-        kind = np.argmax([iou(corners(0, size), corners(0, anchor)) for _, anchor, _ in kinds])
-        place = (kind, *((box[:2] + size / 2) // kinds[kind][2]).astype(int))
-        owners[place] = (box, [*owners.get(place, (0, []))[1], label])
+    for rank in reversed(range(model.anchors_per_object)):
+        for box, label in zip(boxes, labels, strict=True):
+            size = box[2:] - box[:2]
+            fits = np.array([iou(corners(0, size), corners(0, anchor)) for _, anchor, _ in kinds])
+            kind = np.argsort(-fits, kind="stable")[rank]
+            if rank == 0 or fits[kind] >= 0.213:
+                place = (kind, *((box[:2] + size / 2) // kinds[kind][2]).astype(int))
+                owners[place] = (box, [*owners.get(place, (0, []))[1], label])
     for kind, (raw, anchor, stride) in enumerate(kinds):
         for y, x in np.ndindex(raw.shape[:2]):
             t = raw[y, x]
@@ -128,9 +131,8 @@ def anchored_loss_by_loops(model, maps, boxes, labels):
             centre = bce(offset, t[:2]) if v3 else np.sum((offset - expit(t[:2])) ** 2) / 2
             shape = np.sum((np.log(size / anchor) - t[2:4]) ** 2) / 2
             terms["box_loss"] += (2 - np.prod(size / canvas)) * (centre + shape)
-            terms["object_loss"] += (
-                bce(1, t[4]) if v3 else 2.5 * (expit(t[4]) - iou(guess, box)) ** 2
-            )
+            target = 1 if v3 and not model.iou_targets else iou(guess, box)
+            terms["object_loss"] += bce(target, t[4]) if v3 else 2.5 * (expit(t[4]) - target) ** 2
             on = np.isin(range(3), classes)
             terms["class_loss"] += bce(on, t[5:]) if v3 else -log_softmax(t[5:])[classes[-1]]
     return terms
@@ -159,9 +161,12 @@ def v1_loss_by_loops(model, maps, boxes, labels):
     return terms
 
 
-@pytest.mark.parametrize("detector", DESIGNS)
-def test_losses_match_plain_loops(detector):
-    model, y = light(detector), Y
+@pytest.mark.parametrize(
+    ("detector", "options"),
+    [*((kind, {}) for kind in DESIGNS), (YoloV3, {"anchors_per_object": 4, "iou_targets": True})],
+)
+def test_losses_match_plain_loops(detector, options):
+    model, y = light(detector, **options), Y
     # A lower threshold, so that the ignore rule applies to some of these random guesses.
     model.sections = [{**s, "thresh": 0.1, "ignore_thresh": 0.1} for s in model.sections]
     maps = as_numpy(model.raw_outputs(X.astype("float32"), training=False))
