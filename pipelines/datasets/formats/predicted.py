@@ -12,13 +12,14 @@ TABLE_START = '\ufeff"image","frame","time",'.encode()  # of its CSV files, whic
 
 def sole_dataset(folder: Path) -> Path | None:
     """The dataset in a folder of predictions, if it has a folder of its own there."""
-    if not (folder / OUTPUT_MARK).exists() or (folder / "labels").exists():
+    if not (folder / OUTPUT_MARK).exists():
         return None
     found = [
         inner
         for inner in subfolders(folder)
         if re.fullmatch(r"(voc|coco|yolo)(-\d+)?", inner.name) and (inner / OUTPUT_MARK).exists()
     ]
-    if len(found) > 1:  # the user may have corrected any of them
-        raise FileError(folder, f"holds several datasets; pass {' or '.join(map(str, found))}")
-    return found[0] if found else None
+    own = list(folder.glob("data.yaml"))  # of YOLO labels in the folder itself
+    if len(choices := own + found) > 1:  # the user may have corrected any of them
+        raise FileError(folder, f"holds several datasets; pass {' or '.join(map(str, choices))}")
+    return found[0] if found and not (folder / "labels").exists() else None

@@ -2,13 +2,20 @@
 
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from kdet.errors import InputError, listed
 from kdet.evaluation.types import Truth, box_areas
 from kdet.pipelines.datasets.formats import writers
+from kdet.pipelines.datasets.formats.standard.yolo_settings import (
+    classes_in,
+    read_settings,
+    settings_files,
+)
 from kdet.pipelines.datasets.records import Record
 from kdet.pipelines.inference.outputs.job import (
     Job,
@@ -41,24 +48,29 @@ def _saving_dataset(predictions: Stream, job: Job, format: str, images: str) -> 
     taken: set[str] = set()
     with growing(job.folder / format, job.saved) as root:
         marked(root)
-        for found, frame in _with_frames(predictions, job.with_pictures):
-            # XML and list files cannot hold every character of a file's name.
-            stem = "".join(c if c.isprintable() else "_" for c in found.stem_with_folders)
-            stem = writers.free_stem(stem, taken)
-            records[stem] = _record(found, root / images, stem, job)
-            if job.with_pictures:
-                _save_clean(found, frame, records[stem].path)
-            yield found
-        writers.WRITERS[format](root, job.class_names, {writers.ONLY_SET: records})
+        try:
+            for found, frame in _with_frames(predictions, job.with_pictures):
+                # XML and list files cannot hold every character of a file's name.
+                stem = "".join(c if c.isprintable() else "_" for c in found.stem_with_folders)
+                stem = writers.free_stem(stem, taken)
+                record = _record(found, root / images, stem, job)
+                if job.with_pictures:
+                    _save_clean(found, frame, record.path)
+                records[stem] = record
+                yield found
+        finally:  # a command that is stopped keeps the labels so far
+            writers.WRITERS[format](root, job.class_names, {writers.ONLY_SET: records})
 
 
 def saving_yolo(predictions: Stream, job: Job) -> Passed:
     root, has_images = yolo_places(job.folder, job.inputs)
     copies = job.with_pictures and not has_images
+    if has_images and (files := settings_files(root)):
+        job = _numbered_as_in(files[0], job)
     with growing(marked(root) / "labels", job.saved) as labels:
         labels.mkdir()
-        listed = "".join(" ".join(name.splitlines()) + "\n" for name in job.class_names)
-        (labels / "classes.txt").write_text(listed, encoding="utf-8")
+        lines = "".join(" ".join(name.splitlines()) + "\n" for name in job.class_names)
+        (labels / "classes.txt").write_text(lines, encoding="utf-8")
         for found, frame in _with_frames(predictions, copies):
             file = unused_path(labels / f"{label_stem(found, root, has_images)}.txt")
             stem = file.relative_to(labels).with_suffix("").as_posix()
@@ -70,6 +82,17 @@ def saving_yolo(predictions: Stream, job: Job) -> Passed:
     if copies:
         with growing(root / "data.yaml", job.saved) as file:
             writers.write_yolo_settings(file, job.class_names, {"train": "images"})
+
+
+def _numbered_as_in(file: Path, job: Job) -> Job:
+    """Labels that join a dataset are read with the class numbers of its settings."""
+    names = list(classes_in(read_settings(file), file).names.values())
+    if missing := [name for name in job.class_names if name not in names]:
+        raise InputError(
+            f"{file} has no class {listed(missing)}; choose its classes with --classes, "
+            "or give another --out"
+        )
+    return replace(job, class_names=names)
 
 
 def _with_frames(

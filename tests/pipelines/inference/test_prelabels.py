@@ -12,6 +12,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import kdet
+from kdet.pipelines.inference.outputs.saving import saving
 from tests.helpers.commands import refusal, run
 from tests.pipelines.inference.test_outputs import BOX, assert_clean, film, photos
 from tests.pipelines.inference.test_prediction import WhiteBlocks
@@ -115,6 +116,38 @@ def test_a_second_run_keeps_the_corrected_dataset_and_neither_is_guessed():
     assert_clean("out/voc-2", 1)
     with pytest.raises(kdet.InputError, match=r"several datasets; pass out/voc or out/voc-2"):
         kdet.load_dataset("out")
+
+
+def test_yolo_labels_beside_another_dataset_are_not_guessed_either():
+    photos("a.png")
+    run("predict", "MODEL", "a.png", "--format", "voc", "--format", "yolo", "--out", "out")
+    with pytest.raises(kdet.InputError, match=r"several datasets; pass out/data.yaml or out/voc"):
+        kdet.load_dataset("out")
+    assert records_in("out/data.yaml")[1][0].truth.labels.tolist() == [0]
+
+
+def test_labels_in_place_take_the_class_numbers_of_the_dataset():
+    photos("data/images/a.png")
+    Path("data/data.yaml").write_text("train: images\nnames: [owl, cat, fox]")
+    command = ("predict", "ANIMALS", "data/images", "--format", "yolo", "--out", "data")
+    assert "data.yaml has no class" in refusal(*command)
+    run(*command, "--classes", "fox")
+    names, (record,) = records_in("data")
+    assert [names[label] for label in record.truth.labels] == ["fox"]
+
+
+@pytest.mark.parametrize("format", ["voc", "coco"])
+def test_a_stopped_command_keeps_the_labels_so_far(format, models):
+    photos("in/a.png", "in/b.png")
+    predictions = kdet.stream_predictions(models["MODEL"], "in")
+    with (
+        pytest.raises(KeyboardInterrupt),
+        saving(predictions, "out", [format], ["block"], [], with_pictures=True) as saved,
+    ):
+        next(saved)
+        raise KeyboardInterrupt
+    (record,) = records_in(f"out/{format}.partial")[1]
+    assert_allclose(record.truth.boxes, [BOX], atol=0.01)
 
 
 def test_a_table_does_not_hide_labels_that_are_in_place():
