@@ -15,7 +15,7 @@ from kdet.ops.types import Tensor
 STEP_RMS = 0.4  # of an update, in learning rates; Adam's is about half that
 QUINTIC = (3.4445, -4.775, 2.0315)  # the published coefficients
 ITERATIONS = 5
-LEAST_SIDE = 16  # of a matrix; narrower ones are output layers and depthwise kernels
+LEAST_SIDE = 16  # of a matrix; a depthwise kernel and most output layers are narrower
 MOST_WORK = 20_000_000  # multiplications in one product; more would slow a step on a CPU
 BETA_2, EPSILON = 0.999, 1e-7
 

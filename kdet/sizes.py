@@ -19,6 +19,7 @@ _RANGES = {
     **dict.fromkeys(_CAPS, (0, 10 * MOST_DETECTIONS)),
     **dict.fromkeys(("multi_scale", "search_size"), (0, CANVAS_SIDE)),
     "crop_size": (1, 1024),  # of each of R-CNN's regions
+    "anchors_per_object": (1, 16),
     "bit_depth": (8, 16),
     "depth": (0, 1000),
     "strides": (1, CANVAS_SIDE),

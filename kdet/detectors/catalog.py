@@ -248,12 +248,12 @@ def find_preset(model: str, preset: str) -> Preset:
     return MODELS[model][preset]
 
 
-def pace_for(model: str, preset: str, start: Detector | None) -> tuple[float, float]:
-    """The learning rate at batch 8, and the size of kernels that goes with it."""
+def pace_for(model: str, preset: str, start: Detector | None) -> Preset:
+    """A preset with the `optimizer`, `learning_rate` and `kernel_rms` to train with."""
     chosen, paper, small = (find_preset(model, name) for name in (preset, "paper", "small"))
     if start is None:
-        return chosen.learning_rate, chosen.kernel_rms
+        return chosen
     # A detector given as weights brings its own network, whatever the preset.
     if start.backbone_name == paper.backbone:
-        return paper.learning_rate, paper.kernel_rms
-    return min(chosen.learning_rate, FINE_TUNING_RATE), small.kernel_rms
+        return paper
+    return replace(small, learning_rate=min(chosen.learning_rate, FINE_TUNING_RATE))

@@ -105,9 +105,9 @@ def _for_batches(
     if config.max_detections:
         model.keep_up_to(config.max_detections)
     origin = model.untrained_origin()
-    rate = set_pace(model, config, origin.start if origin else model)
+    pace = set_pace(model, config, origin.start if origin else model)
     arguments = {"x": training, "validation_data": validation, "steps_per_epoch": steps_per_epoch}
-    return config.completed(steps, rate), arguments
+    return config.completed(steps, **pace), arguments
 
 
 def _config(model: Detector, file: StrPath | None, arguments: dict[str, Any]) -> TrainConfig:

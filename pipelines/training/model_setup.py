@@ -126,19 +126,20 @@ def _fit_to_data(
     _set_cap(model, config.max_detections, dataset)
     if anchors:
         check_anchors(model, dataset, fit=config.fit_anchors and not keeps_boxes(start, model))
-    return {"base_rate": set_pace(model, config, start)}
+    return set_pace(model, config, start)
 
 
-def set_pace(model: Detector, config: TrainConfig, start: Detector | None) -> float:
-    """The learning rate at batch 8. The model's weights get the scales that suit it."""
+def set_pace(model: Detector, config: TrainConfig, start: Detector | None) -> dict[str, Any]:
+    """The optimizer and its rate at batch 8. The model's weights get the scales that suit it."""
     # No preset's rate was tuned on Keras's networks, so they get the careful one of fine-tuning.
-    is_foreign = any(layer.name.startswith(PREFIX) for layer in model.network.layers)
-    rate, kernel_rms = pace_for(config.model, config.preset, model if is_foreign else start)
+    names = (model.backbone_name, *(layer.name for layer in model.network.layers))
+    is_foreign = any(name.startswith(PREFIX) for name in names)
+    pace = pace_for(config.model, config.preset, model if is_foreign else start)
     if config.optimizer != "sgd":  # the papers' SGD rates go with their checkpoints' own scale
         if start is None:
             amplify_weak_maps(model.network)
-        even_out_kernels(model.network, kernel_rms)
-    return rate
+        even_out_kernels(model.network, pace.kernel_rms)
+    return {"base_rate": pace.learning_rate, "optimizer": pace.optimizer}
 
 
 def _size_choices(model: Detector, crop: int) -> dict[str, Any]:
@@ -162,7 +163,7 @@ def _sizes(
     if crop and (crop % multiple or stretched):
         raise InputError(f"crop must be a multiple of {multiple}, and is not for SSD or YOLO v1")
     least = preset.crop if start is None else crop_of(start)
-    if not least or config.multi_scale or config.tile:
+    if not least or config.multi_scale or config.tile or config.alternating:
         crop = crop or 0
     if (size := size or inherited_size(config.weights, start)) is None:
         size = preset.image_size

@@ -226,7 +226,7 @@ class TrainConfig(pydantic.BaseModel):
         else:
             rate, decay = base_rate * math.sqrt(batch_size / 8), 0.05
         choices |= {"mosaic": preset.mosaic, "learning_rate": rate, "weight_decay": decay}
-        choices["optimizer"] = preset.optimizer
+        choices.setdefault("optimizer", preset.optimizer)
         if not self.minutes:  # or the clock decides these
             choices["warmup_steps"] = min(epochs * per_epoch // 10, 500)
             choices["validate_every"] = max(round(epochs / VALIDATIONS), 1)

@@ -151,7 +151,8 @@ def test_each_replica_draws_its_own_rows_of_one_devices_augmentation(two):
     assert len(np.unique(parts)) == 12
 
 
-def test_everything_together_learns_and_compiles_once(two, tmp_path, monkeypatch):
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_everything_together_learns_and_compiles_once(optimizer, two, tmp_path, monkeypatch):
     traces, call = [], Detector.shortlist
 
     def counted(name, method):
@@ -163,6 +164,7 @@ def test_everything_together_learns_and_compiles_once(two, tmp_path, monkeypatch
         tmp_path, 32, epochs=20, batch_size=8, learning_rate=3e-3, validate_every=5
     )
     options = {"precision": "mixed_float16", "average_weights": True, "accumulate": 2}
+    options["optimizer"] = optimizer
     run = kdet.train(config=settings, out=tmp_path / "run", strategy=two, **options)
     assert run.metrics["AP50"] > 0.8
     assert traces.count("train") == 2  # one for each device
