@@ -271,6 +271,13 @@ def test_models_lists_the_presets():
     assert ["retinanet", "small", "resnet18"] in rows
 
 
+def test_models_shows_a_presets_true_size_and_its_purpose():
+    [line] = (line for line in run("models").splitlines() if " nano " in line)
+    model = kdet.build("retinanet", list("abcdef"), "nano", weights=None)
+    assert line.split()[3:5] == ["320", f"{4 * model.network.count_params() / 1e6:.0f}"]
+    assert "phones and small boards" in line
+
+
 def test_help_does_not_import_tensorflow():
     script = """
 import sys
