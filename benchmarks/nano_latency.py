@@ -33,6 +33,8 @@ def yolo26n(folder: Path) -> Path:
 def nano(folder: Path, **options: object) -> Path:
     names = [str(number) for number in range(CLASSES)]
     model = kdet.build("retinanet", names, "nano", weights=None, score_threshold=0.0, **options)
+    for weight in model.network.weights:  # or the export would drop every scale of 1 and bias of 0
+        weight.assign_add(np.full(weight.shape, 1e-3, weight.dtype))
     return Path(kdet.export(model, folder, "onnx"), "model.onnx")
 
 

@@ -137,7 +137,7 @@ def _retinanet() -> dict[str, Preset]:
         backbone="mobilenetv3-small",
         learning_rate=3e-3,
         kernel_rms=2.0,
-        options=small.options | {"neck": FeaturePyramid(32, "P5")},
+        options=small.options | {"neck": FeaturePyramid(32, "P5"), "max_candidates": 1000},
     )
     large = replace(
         small,

@@ -87,6 +87,8 @@ def _plain_form(layer: layers.Layer) -> Any:
     if type(layer) is layers.UpSampling2D:
         is_usual = (layer.interpolation, layer.data_format) == ("nearest", "channels_last")
         return _upsampled if is_usual else None
+    if type(layer) is layers.Reshape:
+        return _reshaped
     if type(layer) is layers.Rescaling:
         return _rescaled if np.ndim(layer.scale) == np.ndim(layer.offset) == 1 else None
     if type(layer) is layers.LayerNormalization:
@@ -102,6 +104,12 @@ def _rescaled(layer: layers.Rescaling, images: tf.Tensor) -> tf.Tensor:
     )
     rows = tf.reshape(images, (-1, height, width * channels))
     return tf.reshape(rows * scale + offset, (-1, height, width, channels))
+
+
+def _reshaped(layer: layers.Reshape, x: tf.Tensor) -> tf.Tensor:
+    """With a constant shape. Keras's own would compute one in every call, for the batch size."""
+    shape = layer.compute_output_shape(tuple(x.shape))[1:]
+    return type(layer).call(layer, x) if None in shape else tf.reshape(x, (-1, *shape))
 
 
 def _upsampled(layer: layers.UpSampling2D, maps: tf.Tensor) -> tf.Tensor:
