@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 DATASETS = ("bccd", "raccoon", "aquarium")
-MODELS = ("retinanet:nano", "retinanet:small", "yolov3:small")
+MODELS = ("retinanet:nano", "retinanet:small")
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
