@@ -157,7 +157,8 @@ def _similar_anchors(size: Tensor, anchors: Tensor, most: int) -> tuple[Tensor, 
     """
     shared = ops.prod(ops.minimum(size[:, :, None, :], anchors), axis=-1)
     iou = shared / (ops.prod(size, axis=-1)[..., None] + ops.prod(anchors, axis=-1) - shared)
-    chosen, similar = [], []
+    chosen: list[Tensor] = []
+    similar: list[Tensor] = []
     for rank in range(most):
         chosen.insert(0, ops.argmax(iou, axis=-1))
         similar.insert(0, ops.max(iou, axis=-1) >= (SIMILAR_IOU if rank else 0.0))
