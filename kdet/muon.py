@@ -60,7 +60,7 @@ class MuonWithAdam(keras.optimizers.Optimizer):
     def update_step(
         self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor
     ) -> None:
-        index = self._get_variable_index(variable)  # as Keras's guide to optimizers has it
+        index = self._get_variable_index(variable)  # Keras has no public way to find this
         mean, square = self.means[index], self.squares[index]
         gradient = ops.cast(gradient, variable.dtype)
         self.assign_add(mean, (1 - self.momentum) * (gradient - mean))

@@ -68,7 +68,7 @@ def depthwise_for_training(inputs: Any, kernel: Any, stride: int, padding: int) 
 
 
 def convolution_for_training(inputs: Any, kernel: Any, stride: int, padding: int) -> Any | None:
-    """The same for an ordinary convolution."""
+    """A convolution with a faster kernel gradient, or `None` where that would gain nothing."""
     size, _, channels, filters = kernel.shape
     height, width = inputs.shape[1:3]
     if not (is_in_use() and size > 1 and height and width):

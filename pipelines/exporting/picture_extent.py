@@ -11,8 +11,7 @@ from kdet.padding import DARKNET_GREY, FILL
 def reaches_picture(boxes: Any, canvases: Any, resize: str) -> tf.Tensor:
     """Which `boxes` [B, N, 4] have area off the padding of the uint8 `canvases` [B, H, W, 3].
 
-    The padding is the outer rows and columns whose sums are exactly those of its grey. Sums take
-    a fifth of the time that comparing each pixel does.
+    The padding is the outer rows and columns whose sums are exactly those of its grey.
     """
     x1, y1, x2, y2 = (boxes[..., corner] for corner in range(4))
     has_area = tf.logical_and(x1 < x2, y1 < y2)
