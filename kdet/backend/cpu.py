@@ -51,6 +51,16 @@ def fused[T](function: Callable[[], T], *sizes: int | None) -> T:
     return tf.function(function, jit_compile=True, autograph=False)()
 
 
+def gelu(x: Any) -> Any:
+    """The exact one. TensorFlow's own calls erfc, which takes ten times as long on a CPU."""
+
+    def from_erf() -> Any:
+        exact = keras.ops.cast(x, "float32")
+        return keras.ops.cast(exact * (1 + keras.ops.erf(exact / math.sqrt(2))) / 2, x.dtype)
+
+    return fused(from_erf, *x.shape) if is_in_use() else keras.ops.gelu(x, approximate=False)
+
+
 def row_by_row[T](function: Callable[[Any], T], tables: Any) -> T:
     """`function(tables)`. A CPU takes one row of each at a time, so the work stays in its cache.
 

@@ -11,6 +11,7 @@ import numpy as np
 from keras import initializers, layers, ops
 from PIL import Image
 
+from kdet.backend import cpu
 from kdet.networks.backbones.imagenet import IMAGENET, PixelStatistics, standardized
 from kdet.ops.types import Tensor
 
@@ -88,7 +89,7 @@ class TransformerBlock(_SlowLayer):
         parts = ops.unstack(ops.reshape(parts, (-1, tokens, 3, HEADS, WIDTH // HEADS)), 3, axis=2)
         attended = ops.reshape(ops.dot_product_attention(*parts), (-1, WIDTH))
         x += self.value("ls1-gamma") * self._dense(attended, "attn-proj")
-        hidden = ops.gelu(self._dense(self._normalised(x, "norm2"), "mlp-fc1"), approximate=False)
+        hidden = cpu.gelu(self._dense(self._normalised(x, "norm2"), "mlp-fc1"))
         x += self.value("ls2-gamma") * self._dense(hidden, "mlp-fc2")
         return ops.reshape(x, (-1, tokens, WIDTH))
 
