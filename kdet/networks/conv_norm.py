@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from kdet.backend import cpu
@@ -21,6 +22,7 @@ class ConvNorm(keras.layers.Layer):
     """
 
     momentum = 0.9  # of the moving statistics
+    input_mean: np.ndarray | None = None  # if set, `moving_mean` lacks the `response` to it
 
     def __init__(
         self,
@@ -62,9 +64,18 @@ class ConvNorm(keras.layers.Layer):
                 moving.assign(self.momentum * moving + (1 - self.momentum) * value)
             scale, bias = self._affine(mean, variance)
             return ops.cast(outputs * scale + bias, self.compute_dtype)
-        scale, bias = self._affine(self.moving_mean, self.moving_variance)
+        mean = self.moving_mean
+        if self.input_mean is not None:
+            mean = mean + self.response(self.input_mean)
+        scale, bias = self._affine(mean, self.moving_variance)
         outputs = self._convolve(inputs, self.kernel * scale, training)
         return outputs + ops.cast(bias, self.compute_dtype)
+
+    def response(self, channels: np.ndarray) -> Tensor:
+        """What the convolution gives where every cell of its input has these values."""
+        by_group = channels.reshape(self.groups, -1, 1).swapaxes(0, 1)
+        sums = ops.reshape(ops.sum(self.kernel, axis=(0, 1)), (len(by_group), self.groups, -1))
+        return ops.reshape(ops.sum(sums * by_group, axis=0), (self.filters,))
 
     def _affine(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         scale = self.gamma * ops.rsqrt(variance + EPSILON)

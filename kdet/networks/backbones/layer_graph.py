@@ -18,6 +18,14 @@ class Call(NamedTuple):
         return [x for x in tree.flatten(self.arguments) if isinstance(x, keras.KerasTensor)]
 
 
+def layers_of(network: keras.Model) -> list[layers.Layer]:
+    """Each layer once, with those of nested models in place of these."""
+    found: list[layers.Layer] = []
+    for layer in network.layers:
+        found += layers_of(layer) if isinstance(layer, keras.Model) else [layer]
+    return list(dict.fromkeys(found))
+
+
 def calls_of(network: keras.Model) -> list[Call]:
     """In an order in which they can run. A `Sequential` gives the calls of its layers."""
     calls = []

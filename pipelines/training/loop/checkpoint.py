@@ -28,6 +28,7 @@ class Position:
     finished: bool = False  # the weights are then the final ones, and the optimizer is gone
     seconds: float = 0.0  # of a run's `minutes` that are used
     share: float = 0.0  # of such a run's schedule that is done
+    input_means: list[list[float]] = field(default_factory=list)  # see `centring`
 
 
 class Snapshot:

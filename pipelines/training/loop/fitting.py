@@ -24,6 +24,7 @@ from kdet.pipelines.datasets.dataset import Dataset
 from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.training.cluster import Cluster
 from kdet.pipelines.training.loop.background import Background
+from kdet.pipelines.training.loop.centring import centre, means_of, set_means, uncentre
 from kdet.pipelines.training.loop.checkpoint import (
     DivergenceError,
     Position,
@@ -72,7 +73,8 @@ class Fitting:
         Stages from 1 are the early ones of a recipe. Only stage 0 is validated and saved, with
         the settings of `saved_as` if that is given.
         """
-        _Stage(self, model, stage, len(training)).train(training, saved_as or model)
+        _Stage(self, model, stage, training).train(training, saved_as or model)
+        uncentre(model, means_of(model))
 
     def note_time(self) -> None:
         self.folder.note_time(time.monotonic() - self.began, device_name())
@@ -99,12 +101,12 @@ class _Chief:
 class _Stage:
     """The host starts steps ahead of the device, and a second thread writes the files."""
 
-    def __init__(self, run: Fitting, model: Detector, number: int, examples: int) -> None:
+    def __init__(self, run: Fitting, model: Detector, number: int, training: Feed) -> None:
         config = run.config
         assert config.epochs and config.batch_size
         self.run, self.model, self.number = run, model, number
         self.epochs, self.every = config.epochs, config.validate_every
-        self.steps = math.ceil(examples / config.batch_size)
+        self.steps = math.ceil(len(training) / config.batch_size)
         self.rows = config.batch_size // run.cluster.workers
         self.file = run.folder.checkpoint(number)
         self.saved_at = time.monotonic()
@@ -120,8 +122,12 @@ class _Stage:
         model.optimizer.build(model.trainable_weights)
         if self.file.exists():
             self.position = restore_checkpoint(self.file, model)
+            if self.position.input_means:
+                set_means(model, self.position.input_means)
         else:
             self.position = Position()
+            if config.optimizer == "muon":
+                self.position.input_means = centre(model, training)
             weights = set(map(id, model.weights))
             for n, state in enumerate(v for v in model.variables if id(v) not in weights):
                 state.assign([self._seed("generator", n), 0])

@@ -3,7 +3,7 @@
 Training gathers them for its own latest weights, and the average of those gives other activations.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -13,6 +13,7 @@ from keras import ops
 from kdet.backend import compiling
 from kdet.detectors.base import Detector
 from kdet.detectors.multi_scale import resized
+from kdet.networks.backbones.layer_graph import layers_of
 from kdet.networks.conv_norm import ConvNorm
 from kdet.ops.types import Batch, Tensor
 
@@ -48,9 +49,6 @@ class NormStatistics:
         return [ops.copy(weight.value) for weight, _ in self.statistics]
 
 
-def _norms(model: keras.Model) -> Iterator[Any]:
-    for layer in model.layers:
-        if isinstance(layer, keras.Model):
-            yield from _norms(layer)
-        elif isinstance(layer, ConvNorm | keras.layers.BatchNormalization):
-            yield layer
+def _norms(network: keras.Model) -> list[Any]:
+    kinds = ConvNorm | keras.layers.BatchNormalization
+    return [layer for layer in layers_of(network) if isinstance(layer, kinds)]

@@ -10,6 +10,7 @@ import tensorflow as tf
 from kdet.detectors.base import Detector
 from kdet.networks.conv_norm import ConvNorm
 from kdet.pipelines.training.cluster import Cluster
+from kdet.pipelines.training.loop.centring import means_of, set_means
 from kdet.pipelines.training.loop.steps import for_each_size, loss_vector, prefetched
 
 
@@ -132,6 +133,7 @@ def _copy(model: Detector, optimizer: keras.optimizers.Optimizer) -> Detector:
     for own, twin in zip(model.network.layers, copy.network.layers, strict=True):
         if not own.trainable:  # a config lacks the parts that a stage has frozen
             twin.trainable = False
+    set_means(copy, means_of(model))
     copy.compile(optimizer, jit_compile=model.jit_compile)
     copy.optimizer.build(copy.trainable_weights)
     _assign(copy, model)

@@ -14,6 +14,7 @@ from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.inference.runner import detect
 from kdet.pipelines.training.loop.averaging import NORM_BATCHES, take_average
 from kdet.pipelines.training.loop.background import Background
+from kdet.pipelines.training.loop.centring import means_of, uncentre
 from kdet.pipelines.training.loop.checkpoint import check_finite
 from kdet.pipelines.training.loop.norms import NormStatistics
 from kdet.pipelines.training.run_folder import RunFolder, save_as
@@ -64,6 +65,7 @@ class Validation:
                 yield item
 
         take_average(self.model, self.copy)
+        uncentre(self.copy, means_of(self.model))
         data, copy = self.data, self.copy
         try:
             if self.norms.statistics and self.is_averaged:
