@@ -55,9 +55,5 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def clip(boxes: Tensor, height: Tensor, width: Tensor) -> Tensor:
-    limits = (width, height, width, height)
-    clipped = [
-        ops.minimum(ops.relu(value), ops.cast(limit, "float32"))
-        for value, limit in zip(corners(boxes), limits, strict=True)
-    ]
-    return ops.stack(clipped, axis=-1)
+    limits = ops.stack([ops.cast(side, "float32") for side in (width, height, width, height)], -1)
+    return ops.minimum(ops.relu(boxes), limits)

@@ -10,16 +10,19 @@ from kdet.ops.indexing import gather
 from kdet.ops.types import PADDING, Tensor
 
 LEAST_TILE, GREATEST_TILE = 256, 1024
+FEW_PAIRS = 16  # for each one that is kept; up to here, one sort is faster than two
 
 
 def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `count` best of `scores` [B, A, K], best first, with the row and the class of each."""
     anchors, classes = scores.shape[1:]
+    if anchors <= count or anchors * classes <= FEW_PAIRS * count:
+        flat = ops.reshape(scores, (-1, anchors * classes))
+        best, pairs = ops.top_k(flat, min(count, anchors * classes))
+        return best, pairs // classes, pairs % classes
     # The best pairs all belong to the best anchors, so two small sorts replace one huge one.
-    _, rows = ops.top_k(ops.max(scores, axis=-1), min(count, anchors))
-    pair_count = rows.shape[1] * classes
-    pair_scores = ops.reshape(gather(scores, rows), (-1, pair_count))
-    best, pairs = ops.top_k(pair_scores, min(count, pair_count))
+    _, rows = ops.top_k(ops.max(scores, axis=-1), count)
+    best, pairs = ops.top_k(ops.reshape(gather(scores, rows), (-1, count * classes)), count)
     return best, gather(rows, pairs // classes), pairs % classes
 
 

@@ -21,7 +21,8 @@ def reaches_picture(boxes: Any, canvases: Any, resize: str) -> tf.Tensor:
     grey = float(DARKNET_GREY if resize == "centred" else FILL)
     rows = tf.reshape(tf.cast(canvases, tf.float32), (-1, height, width * 3))
     top, bottom = _span(tf.abs(tf.reduce_sum(rows, axis=2) - grey * width * 3))
-    by_column = tf.abs(tf.reduce_sum(rows, axis=1) - grey * height)
+    column_sums = tf.ones((1, height)) @ rows  # faster than a sum over that axis
+    by_column = tf.abs(column_sums - grey * height)
     left, right = _span(tf.reduce_sum(tf.reshape(by_column, (-1, width, 3)), axis=2))
     return has_area & (x1 < right) & (x2 > left) & (y1 < bottom) & (y2 > top)
 

@@ -13,6 +13,8 @@ from keras import layers
 
 from kdet.backend import cpu, loops
 from kdet.detectors.base import Detector
+from kdet.networks.backbones.layer_graph import layers_of
+from kdet.networks.backbones.mobilenet import FixedDense
 from kdet.ops.indexing import gather
 from kdet.padding import PADDING
 from kdet.pipelines.exporting.picture_extent import reaches_picture
@@ -52,35 +54,34 @@ def portable_function(model: Detector, thresholds: Thresholds, format: FormatMod
         valid = on_picture & (best["scores"] > thresholds.score_threshold)
         limits = (thresholds.nms_threshold, model.max_detections)
         rows = suppress(best["boxes"], best["labels"], valid, *limits)
-        found = rows >= 0
-        kept = {key: gather(column, tf.maximum(rows, 0)) for key, column in best.items()}
-        reported = found & (kept["scores"] > thresholds.report_threshold)
-        return (
-            tf.where(found[..., None], kept["boxes"], 0.0),
-            tf.where(found, kept["scores"], 0.0),
-            tf.where(found, kept["labels"], PADDING),
-            tf.reduce_sum(tf.cast(reported, tf.int32), axis=1),
-        )
+        return _outputs(best, rows, thresholds.report_threshold)
 
     values = {id(variable): variable.numpy() for variable in model.network.variables}
     images = tf.TensorSpec([format.BATCH_SIZE, *model.image_size, 3], tf.uint8, INPUT)
     return tf.function(detect, input_signature=[images], autograph=False)
 
 
+def _outputs(best: dict[str, Any], rows: Any, report_threshold: float) -> tuple[tf.Tensor, ...]:
+    """Those `rows` of the shortlist. All columns share one lookup, which takes many operations."""
+    labels = tf.cast(best["labels"], tf.float32)
+    table = tf.concat([best["boxes"], best["scores"][..., None], labels[..., None]], axis=-1)
+    found = rows >= 0
+    kept = gather(table, tf.maximum(rows, 0))
+    kept = tf.where(found[..., None], kept, [0.0, 0.0, 0.0, 0.0, 0.0, PADDING])
+    boxes, scores, labels = kept[..., :4], kept[..., 4], tf.cast(kept[..., 5], tf.int32)
+    reported = found & (scores > report_threshold)
+    return boxes, scores, labels, tf.reduce_sum(tf.cast(reported, tf.int32), axis=1)
+
+
 @contextmanager
 def _in_plain_forms(network: keras.Model) -> Iterator[None]:
     """Keras writes some layers in operations that the runtimes are slow at, or lack in int8."""
     with ExitStack() as stack:
-        for layer in dict.fromkeys(_layers_of(network)):
+        for layer in layers_of(network):
             if form := _plain_form(layer):
                 layer.call = partial(form, layer)
                 stack.callback(delattr, layer, "call")
         yield
-
-
-def _layers_of(network: keras.Model) -> Iterator[layers.Layer]:
-    for layer in network.layers:
-        yield from _layers_of(layer) if isinstance(layer, keras.Model) else [layer]
 
 
 def _plain_form(layer: layers.Layer) -> Any:
@@ -89,6 +90,8 @@ def _plain_form(layer: layers.Layer) -> Any:
         return _upsampled if is_usual else None
     if type(layer) is layers.Reshape:
         return _reshaped
+    if type(layer) in (layers.Dense, FixedDense):
+        return _as_convolution if layer.use_bias else None
     if type(layer) is layers.Rescaling:
         return _rescaled if np.ndim(layer.scale) == np.ndim(layer.offset) == 1 else None
     if type(layer) is layers.LayerNormalization:
@@ -104,6 +107,14 @@ def _rescaled(layer: layers.Rescaling, images: tf.Tensor) -> tf.Tensor:
     )
     rows = tf.reshape(images, (-1, height, width * channels))
     return tf.reshape(rows * scale + offset, (-1, height, width, channels))
+
+
+def _as_convolution(layer: layers.Dense, x: tf.Tensor, **_: Any) -> tf.Tensor:
+    """Between convolutions, so that a runtime can keep the maps in its own layout."""
+    if x.shape.rank != 4:
+        return type(layer).call(layer, x)
+    kernel = keras.ops.reshape(layer.kernel, (1, 1, *layer.kernel.shape))
+    return layer.activation(tf.nn.bias_add(keras.ops.conv(x, kernel), layer.bias.value))
 
 
 def _reshaped(layer: layers.Reshape, x: tf.Tensor) -> tf.Tensor:

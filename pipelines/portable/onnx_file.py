@@ -34,13 +34,14 @@ def converted(function: Any, description: str) -> bytes:
     os.environ.setdefault("TF2ONNX_CATCH_ERRORS", "FALSE")
     import tf2onnx
 
-    from kdet.pipelines.portable.onnx_fusion import fuse_hard_activations
+    from kdet.pipelines.portable.onnx_fusion import fuse_hard_activations, simplify_reshapes
     from kdet.pipelines.portable.onnx_graph import Graph
 
     model, _ = tf2onnx.convert.from_function(
         function, function.input_signature, OPSET, custom_op_handlers={"Erfc": (_from_erf, [])}
     )
     graph = Graph(_simplified(model.SerializeToString()))
+    simplify_reshapes(graph)
     fuse_hard_activations(graph)
     graph.model.metadata_props.add(key=METADATA_KEY, value=description)
     graph.declare(function.get_concrete_function())

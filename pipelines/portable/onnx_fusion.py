@@ -1,9 +1,28 @@
-"""MobileNetV3's activations as ONNX's own operators, which runtimes fuse with a convolution."""
+"""Forms of a graph in which a runtime can fuse more operators with its convolutions."""
 
 import numpy as np
 from onnx import NodeProto, helper
 
 from kdet.pipelines.portable.onnx_graph import Graph
+
+ANY_BATCH = 10007  # a prime that no other axis has as its length
+
+
+def simplify_reshapes(graph: Graph) -> None:
+    """Drop those that change nothing, and let the others copy the batch axis.
+
+    After an axis of -1, a runtime cannot tell that the two maps of a sum have the same shape.
+    """
+    shapes, sources = graph.shapes(ANY_BATCH), {}
+    for node in graph.nodes:
+        node.input[:] = [sources.get(name, name) for name in node.input]
+        if node.op_type != "Reshape" or graph.is_computed(node.input[1]):
+            continue
+        before, after = shapes.get(node.input[0]), shapes.get(node.output[0])
+        if before and before == after:
+            sources[node.output[0]] = node.input[0]
+        elif before and after and before[0] == after[0] == ANY_BATCH:
+            node.input[1] = graph.constant(np.array([0, *after[1:]], "int64"))
 
 
 def fuse_hard_activations(graph: Graph) -> None:

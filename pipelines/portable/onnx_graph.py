@@ -1,5 +1,6 @@
 """Changing the graph in an ONNX file."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
@@ -43,6 +44,15 @@ class Graph:
             for name in node.input:
                 readers[name].append(node)
         return {name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1}
+
+    def shapes(self, batch_size: int) -> dict[str, list[int]]:
+        """Those that follow from the input's, in the graph as it was read."""
+        model = copy.deepcopy(self.model)
+        del model.graph.value_info[:]
+        model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = batch_size
+        tensors = onnx.shape_inference.infer_shapes(model).graph.value_info
+        lengths = {x.name: [d.dim_value for d in x.type.tensor_type.shape.dim] for x in tensors}
+        return {name: shape for name, shape in lengths.items() if all(shape)}
 
     def declare(self, function: Any) -> None:
         """Give the input and outputs the shapes that they have in that TensorFlow function."""

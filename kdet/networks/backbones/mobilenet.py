@@ -51,9 +51,9 @@ def mobilenet(
     """
     stages, with_relu = MOBILENETS[network]
     conv = partial(ConvNorm, frozen_norm=frozen_norm)
-    # In the small model, the norms after the gates amplify up to several hundred times. With
-    # those norms frozen, training the gates can blow up the features.
-    dense = FixedDense if frozen_norm and stages is SMALL else layers.Dense
+    # The norms after the gates amplify up to several hundred times. With those norms frozen,
+    # training the gates can blow up the features.
+    dense = FixedDense if frozen_norm else layers.Dense
     images = keras.Input((None, None, 3), name="images")
     x = standardized(images, pixels)
     x = layers.Activation("hard_swish")(conv(16, 3, 2, name="conv_stem")(x))
@@ -79,8 +79,7 @@ def mobilenet(
 
 
 def _squeeze_and_excite(x: Tensor, squeezed: int, name: str, dense: type[layers.Dense]) -> Tensor:
-    gate = layers.GlobalAveragePooling2D()(x)
+    gate = layers.GlobalAveragePooling2D(keepdims=True)(x)
     gate = dense(squeezed, "relu", name=f"{name}-conv_reduce")(gate)
     gate = dense(x.shape[-1], "hard_sigmoid", name=f"{name}-conv_expand")(gate)
-    gate = layers.Reshape((1, 1, x.shape[-1]))(gate)
     return layers.Multiply()([x, gate])

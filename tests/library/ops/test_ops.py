@@ -96,7 +96,7 @@ def test_anchors_in_a_flagged_box_are_ignored_unless_they_hold_an_object(flag):
     assert_array_equal(match(anchors, batch, 0.5, 0.4), expected)
 
 
-@pytest.mark.parametrize("count", [1, 7, 1000])
+@pytest.mark.parametrize("count", [1, 7, 20, 1000])
 def test_top_candidates_are_the_best_pairs(count):
     rng = np.random.default_rng(count)
     boxes, scores = random_boxes(rng, 2, 50), rng.random((2, 50, 3), "float32")
