@@ -8,11 +8,13 @@ from kdet.detectors.dense.assigners import TwoStepAssigner as TwoStepAssigner
 from kdet.detectors.dense.layouts import DefaultBoxes as DefaultBoxes
 from kdet.detectors.dense.layouts import Layout as Layout
 from kdet.detectors.dense.layouts import PyramidAnchors as PyramidAnchors
+from kdet.detectors.dense.layouts import SteadyBoxes as SteadyBoxes
 from kdet.networks.heads import Head as Head
 from kdet.networks.heads import Predictors as Predictors
 from kdet.networks.heads import SharedTowers as SharedTowers
 from kdet.networks.necks import ExtraLayers as ExtraLayers
 from kdet.networks.necks import FeaturePyramid as FeaturePyramid
+from kdet.networks.necks import HalvingLayers as HalvingLayers
 from kdet.networks.necks import Neck as Neck
 from kdet.networks.necks import SimplePyramid as SimplePyramid
 from kdet.ops.boxes import iou_and_union as iou_and_union

@@ -7,9 +7,9 @@ from kdet.augment.base import Augmentation
 from kdet.augment.recipes import augmentation_layers
 from kdet.detectors.base import Detector
 from kdet.detectors.dense.assigners import AdaptiveAssigner
-from kdet.detectors.dense.layouts import PyramidAnchors
+from kdet.detectors.dense.layouts import PyramidAnchors, SteadyBoxes
 from kdet.detectors.dense.retinanet import RetinaNet
-from kdet.detectors.dense.ssd import SSD
+from kdet.detectors.dense.ssd import BOXES_PER_CELL, SCALES, SSD
 from kdet.detectors.regions.fast_rcnn import FastRCNN
 from kdet.detectors.regions.faster_rcnn import PAPER_ANCHORS, FasterRCNN, FasterRCNNFPN
 from kdet.detectors.regions.rcnn import RCNN, RIDGE
@@ -23,7 +23,7 @@ from kdet.errors import InputError
 from kdet.losses.focal import FocalLoss
 from kdet.losses.multitask import MultiTaskLoss
 from kdet.networks.heads import SharedTowers
-from kdet.networks.necks import FeaturePyramid, SimplePyramid
+from kdet.networks.necks import FeaturePyramid, HalvingLayers, SimplePyramid
 from kdet.ops.anchors import anchor_shapes
 
 FINE_TUNING_RATE = 5e-4  # at most, since a detector given as weights may lack the preset's norms
@@ -105,11 +105,18 @@ def _ssd(size: int) -> dict[str, Preset]:
     paper = Preset(SSD, "dilated conv6, extra layers", "vgg16", size, 1e-4, box_loss="smooth_l1")
     return _presets(
         replace(paper, options=options, defining=("design",), augmenting={"ssd": True}),
-        "extra layers half as wide",
-        backbone="mobilenetv3",
-        optimizer="muon",
-        image_size=size,
-        options=options | {"width": 0.5},
+        "maps 64 wide, any image size",
+        **_QUICK_RECIPE,
+        image_size=max(size, 320),
+        box_loss="giou",
+        box_weight=2.0,
+        augmenting={},
+        options={
+            "design": size,
+            "resize": "letterbox",
+            "neck": HalvingLayers(len(BOXES_PER_CELL[size])),
+            "anchors": SteadyBoxes(BOXES_PER_CELL[size], SCALES[size, "coco"], side=size),
+        },
     )
 
 
@@ -136,8 +143,13 @@ def _retinanet() -> dict[str, Preset]:
         summary="32 wide, two-layer towers, ATSS",
         backbone="mobilenetv3-small",
         learning_rate=3e-3,
-        kernel_rms=2.0,
-        options=small.options | {"neck": FeaturePyramid(32, "P5"), "max_candidates": 1000},
+        kernel_rms=0.6,
+        options=small.options
+        | {
+            "neck": FeaturePyramid(32, "P5", norm=True),
+            "head": SharedTowers(depth=2, light=True),
+            "max_candidates": 1000,
+        },
     )
     large = replace(
         small,

@@ -37,22 +37,26 @@ class SharedTowers(Head):
     """RetinaNet's: one stack of `depth` hidden convolutions, which runs on every map.
 
     With `norm`, each hidden cell is normalised over its channels, and the head learns faster.
+    `light` is for maps that are normalised already. The hidden layers then start with He's
+    initialisation, and the output layer is 1x1.
     """
 
     depth: int = 4
     norm: bool = False
+    light: bool = False
 
     def __call__(self, maps: list[Tensor], rows: Sequence[int], values: int, name: str) -> Tensor:
         tower, width = [], maps[0].shape[-1]
+        options = {"kernel_initializer": "he_normal"} if self.norm or self.light else {}
         for n in range(self.depth):
             if self.norm:
-                tower += [_conv(width, 3, f"{name}_conv{n}", kernel_initializer="he_normal")]
+                tower += [_conv(width, 3, f"{name}_conv{n}", **options)]
                 tower += [layers.LayerNormalization(name=f"{name}_norm{n}"), layers.ReLU()]
             else:
-                tower += [_conv(width, 3, f"{name}_conv{n}", activation="relu")]
+                tower += [_conv(width, 3, f"{name}_conv{n}", activation="relu", **options)]
         bias = math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)) if name == "class_logits" else 0
-        start = initializers.Constant(bias)
-        tower += [_conv(rows[0] * values, 3, f"{name}_output", bias_initializer=start)]
+        start, size = initializers.Constant(bias), 1 if self.light else 3
+        tower += [_conv(rows[0] * values, size, f"{name}_output", bias_initializer=start)]
         for layer in [*tower, layers.Reshape((-1, values))]:
             maps = [layer(x) for x in maps]
         return layers.Concatenate(axis=1, name=name)(maps)

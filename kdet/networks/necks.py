@@ -45,10 +45,14 @@ def feature_pyramid(features: Mapping[str, Tensor], width: int, lowest: int) -> 
 @keras.saving.register_keras_serializable("kdet")
 @dataclass(frozen=True)
 class FeaturePyramid(Neck):
-    """P3 to P7 (Lin et al., 2017). The paper builds P6 on "C5", and torchvision on "P5"."""
+    """P3 to P7 (Lin et al., 2017). The paper builds P6 on "C5", and torchvision on "P5".
+
+    With `norm`, each cell of every map is normalised over its channels.
+    """
 
     width: int = 256
     p6_from: str = "C5"
+    norm: bool = False
 
     def __call__(self, backbone: keras.Model, images: Tensor) -> list[Tensor]:
         def halve(x: Tensor, name: str) -> Tensor:
@@ -57,7 +61,10 @@ class FeaturePyramid(Neck):
         features = features_of(backbone, images, ("C3", "C4", "C5"))
         pyramid = feature_pyramid(features, self.width, lowest=3)
         p6 = halve((features | pyramid)[self.p6_from], "p6")
-        return [*pyramid.values(), p6, halve(layers.ReLU()(p6), "p7")]
+        maps = [*pyramid.values(), p6, halve(layers.ReLU()(p6), "p7")]
+        if self.norm:
+            return list(map(layers.LayerNormalization(name="pyramid_norm"), maps))
+        return maps
 
 
 @keras.saving.register_keras_serializable("kdet")
@@ -133,4 +140,33 @@ class ExtraLayers(Neck):
                 sides, stride = ((size - 1) // 2, size // 2), 2
             x = layers.ZeroPadding2D((sides, sides))(x) if any(sides) else x
             maps.append(conv(x, 2 * filters, size, f"{name}_2", strides=stride))
+        return maps
+
+
+@keras.saving.register_keras_serializable("kdet")
+@dataclass(frozen=True)
+class HalvingLayers(Neck):
+    """SSD's `maps` for images of any size: the extra layers all halve theirs, as in SSDLite.
+
+    The backbone's three maps each get two layers before their predictors, as in DSSD (Fu et al.,
+    2017). All maps have `width` times 128 channels.
+    """
+
+    maps: int = 6
+    width: float = 0.5
+
+    def __call__(self, backbone: keras.Model, images: Tensor) -> list[Tensor]:
+        channels = max(round(128 * self.width), 2)
+
+        def conv(x: Tensor, name: str, **options: Any) -> Tensor:
+            options |= {"activation": "relu", "kernel_initializer": "he_normal", "name": name}
+            return layers.Conv2D(channels, 3, **options)(x)
+
+        features, maps = features_of(backbone, images, ("C3", "C4", "C5")), []
+        for level in (3, 4, 5):
+            x = layers.Conv2D(channels, 1, name=f"lateral{level}")(features[f"C{level}"])
+            x = layers.LayerNormalization(name=f"lateral{level}_norm")(x)
+            maps.append(conv(x, f"map{level}", padding="same"))
+        for level in range(6, 3 + self.maps):
+            maps.append(conv(layers.ZeroPadding2D(1)(maps[-1]), f"map{level}", strides=2))
         return maps

@@ -58,8 +58,6 @@ def amplify_weak_maps(backbone: keras.Model) -> None:
 
 def even_out_kernels(network: keras.Model, rms: float) -> None:
     """Scale each trainable kernel to an RMS of `rms`, and have its frozen norm undo the change."""
-    if network.name == "mobilenetv3":  # its rates were tuned on kernels of many sizes
-        return
     for layer in network.layers:
         if isinstance(layer, keras.Model):
             even_out_kernels(layer, rms)

@@ -10,6 +10,7 @@ import numpy as np
 from kdet.augment.base import Augmentation
 from kdet.detectors.base import Detector
 from kdet.detectors.catalog import Preset, find_preset, pace_for
+from kdet.detectors.dense.base import DenseDetector
 from kdet.detectors.multi_scale import sides_for_run
 from kdet.errors import InputError
 from kdet.evaluation.names import pair_names
@@ -22,7 +23,7 @@ from kdet.pipelines.datasets.outliers import without_overfull
 from kdet.pipelines.feeding.batches import choose_bit_depth, feed_for, fitted_canvas
 from kdet.pipelines.feeding.feed import Feed
 from kdet.pipelines.feeding.tile_records import tile_records
-from kdet.pipelines.training.crops import crop_for, side_for_crops
+from kdet.pipelines.training.crops import MULTIPLE, crop_for, side_for_crops
 from kdet.pipelines.training.settings import TrainConfig
 from kdet.weights.scales import amplify_weak_maps, even_out_kernels
 from kdet.weights.transfer import keeps_boxes
@@ -157,11 +158,15 @@ def _sizes(
 ) -> tuple[Any, int]:
     """The image size, and the side of the training crops or 0."""
     size, crop, multiple = config.image_size, config.crop, preset.detector.size_multiple
-    stretched = preset.options.get("resize") == "stretch"
+    is_fixed = preset.options.get("resize") == "stretch"
+    if isinstance(start, DenseDetector):
+        is_fixed = start.neck.has_fixed_size
     if config.tile and size == config.tile and np.any(np.mod(size, multiple)):
         raise InputError(f"--tile must be a multiple of {multiple}, unless --image-size is given")
-    if crop and (crop % multiple or stretched):
-        raise InputError(f"crop must be a multiple of {multiple}, and is not for SSD or YOLO v1")
+    if crop and crop % multiple:
+        raise InputError(f"crop must be a multiple of {multiple}")
+    if crop and is_fixed:
+        raise InputError("crop is not for a network of one size, as in YOLO v1 or the paper's SSD")
     least = preset.crop if start is None else crop_of(start)
     if not least or config.multi_scale or config.tile or config.alternating:
         crop = crop or 0
@@ -169,8 +174,10 @@ def _sizes(
         size = preset.image_size
         if least and crop != 0:
             size = side_for_crops(dataset, size, crop or least)
-        if not stretched:
-            size = fitted_canvas(dataset.split("train"), size, multiple)
+        if is_fixed:
+            size = find_preset(config.model, "paper").image_size if start else size
+        else:
+            size = fitted_canvas(dataset.split("train"), size, MULTIPLE if least else multiple)
     return size, crop_for(dataset, size, least) if crop is None else crop
 
 

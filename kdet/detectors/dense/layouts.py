@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from kdet.anchor_fit import coverage
-from kdet.ops.anchors import anchor_shapes, boxes_around, pyramid_anchors
+from kdet.ops.anchors import anchor_grid, anchor_shapes, boxes_around, pyramid_anchors
 from kdet.ops.part import Part
 
 Size = tuple[int, int]
@@ -135,3 +135,21 @@ class DefaultBoxes(Layout):
                 shapes += [(long, short), (short, long)]
             levels.append(np.minimum(shapes * stretch, 1 if self.capped else np.inf))
         return levels
+
+
+@keras.saving.register_keras_serializable("kdet")
+@dataclass(frozen=True)
+class SteadyBoxes(DefaultBoxes):
+    """The default boxes of a square image of `side` px, which keep their size in any other.
+
+    The finest map has a stride of 8, which doubles with each map.
+    """
+
+    side: int = 300
+
+    def sizes(self, image_size: Size) -> np.ndarray:
+        return super().sizes((self.side, self.side))
+
+    def grids(self, image_size: Size, map_sizes: Sequence[Size]) -> list[np.ndarray]:
+        levels = enumerate(self._shares((self.side, self.side)))
+        return [anchor_grid(image_size, 8 * 2**n, self.side * shares) for n, shares in levels]

@@ -36,7 +36,7 @@ class SSD(DenseDetector):
         design: 300 or 512: the extra layers, and the default `image_size`.
         scales: Of the default boxes: "coco" or "voc" for the released tables, "formula" for the
             paper's 0.2 to 0.9, or one more share of the image size than there are maps.
-        width: Sets that of the `ExtraLayers`.
+        width: Sets that of the neck.
         torchvision: Chooses its capped default boxes, its matching, and 400 candidates of a class.
         **kwargs: See `DenseDetector`.
     """

@@ -32,7 +32,7 @@ ON_JAX = keras.backend.backend() == "jax"
 # JAX compiles slowly on a CPU. Every model takes its XLA step there, and each family, with and
 # without a proposal network, takes the whole contract.
 FAMILIES = ("retinanet", "yolov3-tiny", "rcnn", "faster-rcnn")
-PRESETS = ("nano", "large")  # of RetinaNet. Every other model is in its `small` one
+PRESETS = ("nano", "large")  # of RetinaNet. The others are `small`, but for ssd512
 NAMES = [*(FAMILIES if ON_JAX else (*MODELS, *PRESETS)), "anchor-free"]
 QUICK = ("anchor-free", "yolov3-tiny")  # `make test` takes only a step of the others
 
@@ -55,6 +55,8 @@ def quick(name, preset_backbone=False, **options):
         return anchor_free(CLASS_NAMES, backbone, image_size=SIZE, name=name, **options)
     if name in PRESETS:
         return kdet.build("retinanet", CLASS_NAMES, name, backbone, None, SIZE, **options)
+    if name == "ssd512":  # for the layers of one size, which no `small` preset has
+        return kdet.build(name, CLASS_NAMES, "paper", backbone, None, SIZE, width=0.5, **options)
     if "rcnn" in name:
         options = {"max_proposals": 48, **options}
     return kdet.build(name, CLASS_NAMES, "small", backbone, None, SIZE, **options)

@@ -63,6 +63,18 @@ def test_small_objects_get_smaller_default_boxes():
     assert model.anchor_sizes()[0] == pytest.approx(9.0)
 
 
+@pytest.mark.parametrize("size", [(320, 320), (96, 480), (75, 300)])
+def test_the_small_presets_boxes_keep_their_size_in_any_image(size):
+    model = kdet.build("ssd300", ["a"], "small", "resnet18", None, size)
+    paper = kdet.SSD(["a"], tiny_backbone())
+    assert_allclose(model.anchor_sizes(), paper.anchor_sizes())
+    grids = model.anchor_grids(size)
+    for level, (grid, side) in enumerate(zip(grids, [21, 45, 99, 153, 207, 261], strict=True)):
+        assert_allclose(grid[0], 4 * 2**level + np.array([-1, -1, 1, 1]) * side / 2, rtol=1e-5)
+    rows = model.network(np.zeros((1, *size, 3)))["box_deltas"].shape[1]
+    assert rows == sum(map(len, grids))
+
+
 def test_zoom_out_and_crop_keep_boxes_on_their_pixels():
     count, box = 96, [20, 10, 60, 40]
     images = np.zeros((count, 60, 90, 3), "float32")

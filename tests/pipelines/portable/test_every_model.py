@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 
 NAMES = [name for name in MODELS if name not in ("rcnn", "fast-rcnn")]
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), dtype="uint8")
+EVERY_BOX = {"max_detections": 12, "score_threshold": 0.0}
 NOT_BUILTIN = {"CUSTOM", "WHILE", "VAR_HANDLE", "Loop", "If", "Scan"}
 
 
@@ -42,7 +43,7 @@ def assert_runs_everywhere(model, pixels, files, has_ties=False):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_float_export_gives_the_models_boxes(name, tmp_path, monkeypatch):
     keras.utils.set_random_seed(0)
-    options = {"width": 1 / 64} if name == "ssd512" else {}
+    options = {"preset": "paper", "width": 1 / 64} if name == "ssd512" else {}
     model = tiny(name, max_detections=12, **options)
     if name == "faster-rcnn-fpn":  # so that its head takes the regions in two parts
         monkeypatch.setattr(type(model), "regions_at_once", 9)
@@ -59,7 +60,7 @@ def test_roi_pooling_in_openvino(tmp_path):
 
 def test_mobilenet_keeps_its_fast_operations(tmp_path):
     keras.utils.set_random_seed(0)
-    model = kdet.build("ssd300", ["a", "b"], "small", None, None, 64, max_detections=12)
+    model = kdet.build("retinanet", ["a", "b"], "nano", "mobilenetv3", None, 64, **EVERY_BOX)
     for weight in model.network.weights:  # untrained, its scores would all round to 1
         if weight.name == "gamma":
             weight.assign(0.8 * weight)
@@ -67,6 +68,8 @@ def test_mobilenet_keeps_its_fast_operations(tmp_path):
     in_onnx, in_litert = operations(files["onnx"]), operations(files["litert"])
     assert (in_onnx.count("HardSwish"), in_onnx.count("HardSigmoid")) == (20, 8)
     assert (in_litert.count("HARD_SWISH"), in_litert.count("DEPTHWISE_CONV_2D")) == (20, 15)
+    gates = [place for place, name in enumerate(in_onnx) if name == "GlobalAveragePool"]
+    assert [in_onnx[n + 1 : n + 4] for n in gates] == [["Conv", "Relu", "Conv"]] * 8
 
 
 def test_the_large_preset_with_a_transformer_block(tmp_path):
@@ -75,8 +78,7 @@ def test_the_large_preset_with_a_transformer_block(tmp_path):
     x = dinov2.PatchTokens()(standardized(images))
     x = dinov2.TransformerBlock()(x)
     backbone = keras.Model(images, {"C4": dinov2.TokenMap()([x], images)})
-    options = {"max_detections": 12, "score_threshold": 0.0}
-    model = kdet.build("retinanet", ["a", "b"], "large", backbone, None, 64, **options)
+    model = kdet.build("retinanet", ["a", "b"], "large", backbone, None, 64, **EVERY_BOX)
     assert_runs_everywhere(model, PIXELS, exported(model, tmp_path))
 
 

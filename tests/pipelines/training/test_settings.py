@@ -173,6 +173,19 @@ def test_image_and_crop_sizes_follow_the_objects(picture, side, settings, expect
     assert (model.image_size[0], config.crop, config.epochs) == expected
 
 
+def test_the_small_ssd_trains_on_crops_unless_it_starts_from_a_network_of_one_size(tmp_path):
+    content = {s: {s: (640, 640, [(0, [0, 0, 40, 40])])} for s in ("train", "val")}
+    data = kdet.load_dataset(write_yolo(tmp_path, content))
+    config = TrainConfig(model="ssd300", preset="small", weights="none")
+    _, chosen = detector_for(config, data, given=tiny_backbone())
+    assert (chosen["image_size"], chosen["crop"]) == ((512, 512), 256)
+    start = kdet.SSD(["a"], tiny_backbone(), width=1 / 64, name="ssd300")
+    _, chosen = detector_for(config.model_copy(update={"weights": "coco"}), data, given=start)
+    assert (chosen["image_size"], chosen["crop"]) == ((300, 300), 0)
+    with pytest.raises(InputError, match="not for a network of one size"):
+        detector_for(config.model_copy(update={"crop": 128}), data, given=start)
+
+
 def test_a_rare_class_of_large_objects_stays_whole(tmp_path):
     objects = [(0, [n, n, n + 30, n + 30]) for n in range(40)] + [(1, [0, 0, 600, 600])]
     data = kdet.load_dataset(
