@@ -111,7 +111,8 @@ def _rescaled(layer: layers.Rescaling, images: tf.Tensor) -> tf.Tensor:
 
 def _as_convolution(layer: layers.Dense, x: tf.Tensor, **_: Any) -> tf.Tensor:
     """Between convolutions, so that a runtime can keep the maps in its own layout."""
-    if x.shape.rank != 4:
+    # tf2onnx drops a bias of zeros, and then takes the next scalar sum for the bias and fails.
+    if x.shape.rank != 4 or not tf.get_static_value(layer.bias.value).any():
         return type(layer).call(layer, x)
     kernel = keras.ops.reshape(layer.kernel, (1, 1, *layer.kernel.shape))
     return layer.activation(tf.nn.bias_add(keras.ops.conv(x, kernel), layer.bias.value))
