@@ -10,6 +10,8 @@ from accuracy import arguments, run_folder
 import kdet
 from kdet.pipelines.portable.formats import PORTABLE
 
+MODELS = ("retinanet:nano", "retinanet:small", "yolov3:small")
+
 
 def measure(run: Path, data: Path) -> None:
     model, dataset = kdet.load_model(run), kdet.load_dataset(data)
@@ -24,8 +26,8 @@ def measure(run: Path, data: Path) -> None:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__).parse_args()
+    options = arguments(__doc__, MODELS).parse_args()
     print("| Run | AP | MB |", *(f"Loss in {name} | MB |" for name in PORTABLE))
     for model in options.models:
         for dataset in options.datasets:
-            measure(run_folder(options, model, dataset), options.data / dataset)
+            measure(run_folder(options.out, model, dataset), options.data / dataset)

@@ -7,7 +7,7 @@ from scaling import batch_for, milliseconds, small_model
 
 from kdet.backend import processor
 
-SIDES = {"retinanet": 256, "ssd300": 300, "yolov3-tiny": 320}
+SIDES = {"retinanet": 256, "ssd300": 320, "yolov3-tiny": 320}
 BATCH, BOXES = 8, 20
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from kdet.detectors.base import Detector
-from kdet.detectors.catalog import find_preset
+from kdet.detectors.catalog import find_preset, preset_for
 from kdet.detectors.multi_scale import sides_around
 from kdet.detectors.origin import Origin, weights_mark
 from kdet.errors import InputError
@@ -50,9 +50,10 @@ def build(
         multi_scale: Whether to train at several sizes around `image_size`, or their longer sides.
         **options: Constructor arguments, such as `loss` and `augmentation`.
     """
-    chosen = find_preset(model, preset)
+    find_preset(model, preset)  # a mistake should not wait for a download
     asked, weights = weights, open_weights(weights, model)
     start = weights if isinstance(weights, Detector) else None
+    chosen = preset_for(model, preset, start)
     if start is not None and not chosen.can_start_from(start):
         raise InputError(f"the weights are of a {start.name} model, so use --model {start.name}")
     size = image_size or inherited_size(asked, start) or chosen.image_size

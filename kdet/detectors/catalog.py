@@ -7,6 +7,7 @@ from kdet.augment.base import Augmentation
 from kdet.augment.recipes import augmentation_layers
 from kdet.detectors.base import Detector
 from kdet.detectors.dense.assigners import AdaptiveAssigner
+from kdet.detectors.dense.base import DenseDetector
 from kdet.detectors.dense.layouts import PyramidAnchors, SteadyBoxes
 from kdet.detectors.dense.retinanet import RetinaNet
 from kdet.detectors.dense.ssd import BOXES_PER_CELL, SCALES, SSD
@@ -258,6 +259,15 @@ def find_preset(model: str, preset: str) -> Preset:
     if preset not in MODELS[model]:
         raise InputError(f"unknown preset {preset!r}; use {', '.join(MODELS[model])}")
     return MODELS[model][preset]
+
+
+def preset_for(model: str, preset: str, start: Detector | None) -> Preset:
+    """A network of one size that is given as weights keeps the paper's size and augmentation."""
+    chosen, paper = find_preset(model, preset), find_preset(model, "paper")
+    if isinstance(start, DenseDetector) and start.neck.has_fixed_size:
+        kept = {key: getattr(paper, key) for key in ("image_size", "augmenting", "options")}
+        return replace(chosen, **kept)
+    return chosen
 
 
 def pace_for(model: str, preset: str, start: Detector | None) -> Preset:

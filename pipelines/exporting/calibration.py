@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 MOST_IMAGES = 100
 COMPARED_IMAGES = 32
 FLOAT_SHARES = (0.0, 0.04, 0.12, 0.25, 0.5)  # of the layers, tried in turn
-MOST_DRIFT = 0.06  # beyond that of rounding only the weights
+MOST_DRIFT = 0.05  # beyond that of rounding only the weights
 
 
 def quantize(file: Path, format: Format, canvases: np.ndarray) -> None:

@@ -123,7 +123,7 @@ class _Rewriter:
         """Layers that share a kernel share its twin too."""
         if (index := operator.inputs[1]) not in self.twins:
             axis = 3 if self.graph.code_of(operator) == Op.DEPTHWISE_CONV_2D else 0
-            codes, steps = kernel_codes(self.graph.floats(index), axis)
+            codes, steps = kernel_codes(self.graph.floats(index), axis, window=(1, 2))
             self.twins[index] = self.graph.constant(codes, _parameters(steps, axis=axis))
         return self.twins[index]
 

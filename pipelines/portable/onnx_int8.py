@@ -123,7 +123,8 @@ class _Rewriter:
     def _kernel(self, node: NodeProto, most: int) -> tuple[str, np.ndarray]:
         """Layers that share a kernel share its codes too."""
         if (key := (node.input[1], most)) not in self.kernels:
-            codes, steps = kernel_codes(self.graph.value(node.input[1]), _output_axis(node), most)
+            kernel = self.graph.value(node.input[1])
+            codes, steps = kernel_codes(kernel, _output_axis(node), most, window=(2, 3))
             self.kernels[key] = self.graph.constant(codes), steps
         return self.kernels[key]
 

@@ -64,13 +64,35 @@ class Planner:
         return Plan(set(_in_int8(self.steps, in_float)), self.scales)
 
 
-def kernel_codes(kernel: np.ndarray, axis: int, most: int = 127) -> tuple[np.ndarray, np.ndarray]:
-    """int8 codes from -`most` to `most`, and the step of each output channel along `axis`."""
+def kernel_codes(
+    kernel: np.ndarray, axis: int, most: int = 127, window: tuple[int, int] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """int8 codes from -`most` to `most`, and the step of each output channel along `axis`.
+
+    `window` names the axes of the height and the width, if the kernel is a convolution's.
+    """
     others = tuple(n for n in range(kernel.ndim) if n != axis)
     reach = np.abs(kernel).max(axis=others, keepdims=True)
     # The floor keeps the bias of a channel without weights within 32 bits.
     steps = (np.maximum(reach, 1e-4 * (reach.max() or 1.0)) / most).astype("float32")
-    return np.round(kernel / steps).astype("int8"), steps.ravel()
+    exact = kernel / steps
+    codes = _keeping_sums(exact, window) if window and kernel.ndim == 4 else np.round(exact)
+    return codes.clip(-most, most).astype("int8"), steps.ravel()
+
+
+def _keeping_sums(exact: np.ndarray, window: tuple[int, int]) -> np.ndarray:
+    """Round so that each window's sum is right too, as in SQuant (Guo et al., 2022).
+
+    Neighbouring cells of a map are alike, so a window's errors add up. The values nearest to
+    halfway go the other way, until they cancel.
+    """
+    windows = np.moveaxis(exact, window, (-2, -1))
+    values = windows.reshape(*windows.shape[:-2], -1)
+    codes = np.round(values)
+    excess = np.round((codes - values).sum(axis=-1, keepdims=True))
+    ranks = (np.sign(excess) * (values - codes)).argsort(stable=True).argsort()
+    codes -= np.sign(excess) * (ranks < np.abs(excess))
+    return np.moveaxis(codes.reshape(windows.shape), (-2, -1), window)
 
 
 def bias_codes(bias: np.ndarray, steps: np.ndarray) -> np.ndarray:

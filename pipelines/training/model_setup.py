@@ -9,8 +9,7 @@ import numpy as np
 
 from kdet.augment.base import Augmentation
 from kdet.detectors.base import Detector
-from kdet.detectors.catalog import Preset, find_preset, pace_for
-from kdet.detectors.dense.base import DenseDetector
+from kdet.detectors.catalog import Preset, pace_for, preset_for
 from kdet.detectors.multi_scale import sides_for_run
 from kdet.errors import InputError
 from kdet.evaluation.names import pair_names
@@ -42,10 +41,10 @@ def detector_for(
     With `anchors`, the model's are checked against the data, and fitted to it if need be.
     `given` is a backbone or a detector to start from, in place of the weights in `config`.
     """
-    preset = find_preset(config.model, config.preset)
     named = None if config.weights.lower() == "none" else config.weights
     weights = open_weights(named, config.model) if given is None else given
     start = weights if isinstance(weights, Detector) else None
+    preset = preset_for(config.model, config.preset, start)
     size, crop = _sizes(config, preset, dataset, start)
     model = build(
         config.model,
@@ -75,9 +74,9 @@ def adapt(model: Detector, config: TrainConfig, dataset: Dataset) -> dict[str, A
 
     What its user has chosen stays. One that has been trained counts as given as weights.
     """
-    preset, origin = find_preset(config.model, config.preset), model.untrained_origin()
+    origin = model.untrained_origin()
     start, left_open = (origin.start, set(origin.left_open)) if origin else (model, set())
-    crop = crop_of(model)
+    preset, crop = preset_for(config.model, config.preset, start), crop_of(model)
     if left_open & {"image_size", "augmentation"}:
         size, crop = _sizes(config, preset, dataset, start)
         if "image_size" in left_open:
@@ -159,8 +158,6 @@ def _sizes(
     """The image size, and the side of the training crops or 0."""
     size, crop, multiple = config.image_size, config.crop, preset.detector.size_multiple
     is_fixed = preset.options.get("resize") == "stretch"
-    if isinstance(start, DenseDetector):
-        is_fixed = start.neck.has_fixed_size
     if config.tile and size == config.tile and np.any(np.mod(size, multiple)):
         raise InputError(f"--tile must be a multiple of {multiple}, unless --image-size is given")
     if crop and crop % multiple:
@@ -174,9 +171,7 @@ def _sizes(
         size = preset.image_size
         if least and crop != 0:
             size = side_for_crops(dataset, size, crop or least)
-        if is_fixed:
-            size = find_preset(config.model, "paper").image_size if start else size
-        else:
+        if not is_fixed:
             size = fitted_canvas(dataset.split("train"), size, MULTIPLE if least else multiple)
     return size, crop_for(dataset, size, least) if crop is None else crop
 

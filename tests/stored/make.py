@@ -17,7 +17,7 @@ NAMES = ["cat", "élan"]
 HEAD = {"width": 4, "head_width": 8, "max_proposals": 16}
 KERAS_MODELS = {
     "retinanet": {"width": 4, "depth": 1},
-    "ssd300": {"width": 1 / 64},
+    "ssd300": {"width": 1 / 32},
     "rcnn": HEAD | {"crop_size": 32},
     "fast-rcnn": HEAD,
     "faster-rcnn": HEAD,

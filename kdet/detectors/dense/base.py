@@ -114,6 +114,11 @@ class DenseDetector(MultiTaskDetector, HasAnchors):
         """The anchors of each map and of all together, class logits [B, A, K] and deltas."""
         grids = self.anchor_grids(tuple(images.shape[1:3]))
         anchors, outputs = np.concatenate(grids), self.network(images, training=training)
+        if outputs["box_deltas"].shape[1] not in (None, len(anchors)):
+            raise InputError(
+                "the backbone's maps do not fit the anchors; if it rounds its sizes down, "
+                "the sides of the image must be multiples of 32"
+            )
         # The reshape restores the static row count, which a free batch size hides.
         logits, deltas = (
             ops.reshape(ops.cast(rows, "float32"), (-1, len(anchors), rows.shape[-1]))

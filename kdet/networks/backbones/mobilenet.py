@@ -51,9 +51,9 @@ def mobilenet(
     """
     stages, with_relu = MOBILENETS[network]
     conv = partial(ConvNorm, frozen_norm=frozen_norm)
-    # The norms after the gates amplify up to several hundred times. With those norms frozen,
-    # training the gates can blow up the features.
-    dense = FixedDense if frozen_norm else layers.Dense
+    # In the small model, the norms after the gates amplify up to several hundred times. With
+    # those norms frozen, training the gates can blow up the features.
+    dense = FixedDense if frozen_norm and stages is SMALL else layers.Dense
     images = keras.Input((None, None, 3), name="images")
     x = standardized(images, pixels)
     x = layers.Activation("hard_swish")(conv(16, 3, 2, name="conv_stem")(x))

@@ -37,7 +37,7 @@ class Deadline:
         )
         self.validations: list[float] = []  # the seconds of each
         self.validated_at = -1.0  # the share at the last one
-        self.compiling = self.pace = 0.0
+        self.compiling = self.pace = self.predicting = 0.0
 
     def rate(self) -> float:
         return float(self.schedule(self.position.share * TICKS))
@@ -64,9 +64,13 @@ class Deadline:
         """At the end of an epoch."""
         is_due = self.position.share - self.validated_at >= 1 / VALIDATIONS
         spent = sum(self.validations[1:])  # the first is mostly compiling, which happens once
-        return is_due and spent <= VALIDATING * self.position.seconds
+        another = self.validations[-1] if len(self.validations) > 1 else 0.0
+        return is_due and spent + another <= VALIDATING * self.position.seconds
 
-    def validated(self, seconds: float) -> None:
+    def validated(self, seconds: float, on_norms: float) -> None:
+        """`on_norms` of the `seconds` went into batch norm's statistics."""
+        if not self.validations:
+            self.predicting = seconds - on_norms
         self.validations.append(seconds)
         self.validated_at = self.position.share
 
@@ -76,5 +80,5 @@ class Deadline:
         The report compiles and predicts as the first validation did, and also draws samples.
         """
         if self.validations:
-            return self.validations[-1] + 2.5 * self.validations[0] + WRITING_SECONDS
+            return self.validations[-1] + 2.5 * self.predicting + WRITING_SECONDS
         return 3 * self.pace * self.validation_steps + self.compiling + WRITING_SECONDS

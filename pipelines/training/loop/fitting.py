@@ -305,7 +305,7 @@ class _Stage:
         figures = self.chief.validation.measure(lambda: bool(self.signals.received))
         self.chief.progress.validated(seconds := time.perf_counter() - began)
         if self.deadline:
-            self.deadline.validated(seconds)
+            self.deadline.validated(seconds, self.chief.validation.norm_seconds)
         return figures
 
     def _record(self, row: dict[str, float]) -> bool:

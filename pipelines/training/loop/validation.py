@@ -1,5 +1,6 @@
 """Measuring a run's averaged weights, and keeping its best and last model."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -53,6 +54,7 @@ class Validation:
         self.data, self.folder, self.background = data, folder, background
         self.batches = batches(data.dataset, "val", model, data.batch_size)
         self.norms = NormStatistics(model, self.copy)
+        self.norm_seconds = 0.0  # of the latest validation
         self.saving: Future[None] | None = None
 
     def measure(self, give_up: Callable[[], bool]) -> dict[str, float]:
@@ -69,8 +71,10 @@ class Validation:
         data, copy = self.data, self.copy
         try:
             if self.norms.statistics and self.is_averaged:
+                began = time.perf_counter()
                 some = data.training.shuffled(data.batch_size, data.seed).take(NORM_BATCHES)
                 self.norms.measure(watched(some.as_numpy_iterator()))
+                self.norm_seconds = time.perf_counter() - began
             metric = MeanAveragePrecision(watched(self.batches))
             if not copy.tile:
                 return metric.measure(copy)

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -73,6 +74,20 @@ def test_the_small_presets_boxes_keep_their_size_in_any_image(size):
         assert_allclose(grid[0], 4 * 2**level + np.array([-1, -1, 1, 1]) * side / 2, rtol=1e-5)
     rows = model.network(np.zeros((1, *size, 3)))["box_deltas"].shape[1]
     assert rows == sum(map(len, grids))
+
+
+def test_a_backbone_that_rounds_down_is_named():
+    x = images = keras.Input((None, None, 3))
+    maps = {f"C{level}": (x := keras.layers.MaxPooling2D()(x)) for level in range(1, 6)}
+    model = kdet.build("ssd300", ["a"], "small", keras.Model(images, maps), None, 75)
+    with pytest.raises(kdet.InputError, match="multiples of 32"):
+        model.candidates(np.zeros((1, 75, 75, 3), "float32"))
+
+
+def test_a_given_network_of_one_size_keeps_ssds_augmentation():
+    start = kdet.SSD(["a"], tiny_backbone(), width=1 / 64, name="ssd300")
+    model = kdet.build("ssd300", ["a"], "small", weights=start)
+    assert isinstance(model.augmentation[-1], ZoomOutCrop)
 
 
 def test_zoom_out_and_crop_keep_boxes_on_their_pixels():

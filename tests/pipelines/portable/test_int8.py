@@ -36,6 +36,16 @@ def test_each_output_channel_has_its_own_step():
     assert (np.abs(codes * steps[:, None] - kernel) <= steps[:, None] / 2).all()
 
 
+@pytest.mark.parametrize(("shape", "window"), [((6, 5, 3, 3), (2, 3)), ((6, 5, 5, 4), (1, 2))])
+def test_the_rounding_errors_in_a_window_cancel(shape, window):
+    kernel = np.random.default_rng(0).normal(size=shape)
+    codes, steps = kernel_codes(kernel, 0, window=window)
+    exact = kernel / steps[:, None, None, None]
+    assert np.abs((codes - exact).sum(axis=window)).max() <= 0.5
+    assert np.abs((exact.round() - exact).sum(axis=window)).max() > 1
+    assert np.abs(codes - exact).max() < 1 and (codes - exact).std() < 0.35
+
+
 def test_drift_counts_changed_and_lost_detections():
     first = Detections(np.float32([[0, 0, 10, 10]]), np.float32([0.8]), np.int32([1]))
     moved = Detections(np.float32([[0, 0, 10, 8]]), np.float32([0.7]), np.int32([1]))
@@ -48,7 +58,7 @@ def test_drift_counts_changed_and_lost_detections():
 def test_more_layers_stay_in_float_until_the_boxes_stay(versions, format, tmp_path, monkeypatch):
     content = file_in(versions[format]).read_bytes()
     file, counts = tmp_path / PORTABLE[format].file_name, []
-    for drifts in ([0, 0], [0, 1, 1, 1, 0.05], [0, 1, 1, 1, 1, 1]):
+    for drifts in ([0, 0], [0, 1, 1, 1, 0.04], [0, 1, 1, 1, 1, 1]):
         file.write_bytes(content)
         monkeypatch.setattr(calibration, "drift", lambda *_, rest=drifts: rest.pop(0))
         calibration.quantize(file, PORTABLE[format], PIXELS)

@@ -25,7 +25,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (deadline, fitting, run_ahead):
+    for module in (deadline, fitting, run_ahead, validation):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -61,6 +61,16 @@ def test_a_machine_that_slows_down_still_ends_the_decay_in_time(clock):
 def test_the_schedule_follows_the_steps_if_they_run_out_first(clock):
     found = rates(clock, lambda _: 0.1, most_steps=50)
     assert len(found) == 50 and found.argmax() == 5 and found[-1] < 0.025
+
+
+def test_the_report_is_given_no_time_for_batch_norms_statistics(clock):
+    config = TrainConfig(model="yolov3", minutes=10).completed(100, 1.0)
+    plan = Deadline(config, Position(), clock.now, 10**6, 10)
+    plan.validated(30, on_norms=20)
+    while not plan.is_up():
+        clock.now += 1
+        plan.stepped(1, 1, is_timed=True)
+    assert 600 - clock.now == pytest.approx(30 + 2.5 * 10 + deadline.WRITING_SECONDS, abs=1)
 
 
 @pytest.mark.slow
