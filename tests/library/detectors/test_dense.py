@@ -127,7 +127,7 @@ def test_changed_anchors_take_effect_in_training_and_evaluation_without_compile(
 
 @pytest.mark.one_backend
 @pytest.mark.parametrize(
-    ("name", "side"), [("retinanet", 10), ("ssd300", 2), ("yolov3-tiny", 2), ("faster-rcnn", 10)]
+    ("name", "side"), [("retinanet", 10), ("ssd300", 9), ("yolov3-tiny", 2), ("faster-rcnn", 10)]
 )
 def test_predict_after_check_anchors_equals_the_reloaded_model(name, side, tmp_path):
     specks = [(n % 2, [4 * n, 9, 4 * n + side, 9 + side]) for n in range(12)]
