@@ -13,7 +13,8 @@ def simplify_reshapes(graph: Graph) -> None:
 
     After an axis of -1, a runtime cannot tell that the two maps of a sum have the same shape.
     """
-    shapes, sources = graph.shapes(ANY_BATCH), {}
+    shapes = graph.shapes(ANY_BATCH)
+    sources: dict[str, str] = {}
     for node in graph.nodes:
         node.input[:] = [sources.get(name, name) for name in node.input]
         if node.op_type != "Reshape" or graph.is_computed(node.input[1]):

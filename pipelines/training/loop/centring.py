@@ -40,7 +40,7 @@ def centre(model: Detector, training: Feed) -> list[list[float]]:
     some = training.shard(0, max(len(training.files) // IMAGES, 1))
     with ExitStack() as stack:
         for layer in learning:
-            layer.call = partial(noting, layer)
+            layer.call = partial(noting, layer)  # type: ignore[method-assign]
             stack.callback(delattr, layer, "call")
         for x, _ in some.shuffled(1, seed=1, steps=IMAGES).as_numpy_iterator():
             model.shortlist(x)

@@ -105,6 +105,8 @@ def assert_same_detections(found, expected):
 def test_a_step_and_prediction_compile_under_xla(kind):
     one_for_each_backbone = kind in ("retinanet", "ssd300", "yolov3-tiny", "large") and not ON_JAX
     model = quick(kind, one_for_each_backbone, precision="float32", score_threshold=0.0)
+    if kind == "ssd300":  # boxes for so small an image, or no object would reach the last stage
+        model.anchors = model.anchors.changed(side=min(SIZE))
     model.compile(keras.optimizers.SGD(0.01), jit_compile=True)
     assert model.jit_compile
     # SSD has layers for each map, and those of a map without an object rest.
