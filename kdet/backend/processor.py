@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 SWITCH = "TF_ENABLE_ONEDNN_OPTS"
+LIMIT = "ONEDNN_MAX_CPU_ISA"
 
 
 @cache
@@ -36,9 +37,17 @@ def uses_onednn() -> bool:
     return not flags().isdisjoint({"avx_vnni", "avx512_vnni", "avx512_bf16"})
 
 
+def _allowed_flags() -> frozenset[str]:
+    """Less those that oneDNN is told not to use."""
+    limit = os.environ.get(LIMIT, "").upper()
+    if limit.startswith("AVX2") or limit in ("SSE41", "AVX"):
+        return flags() - {"avx512f", "avx512_bf16"}
+    return flags() - {"avx512_bf16"} if limit in ("AVX512_CORE", "AVX512_CORE_VNNI") else flags()
+
+
 def has_fast_bfloat16() -> bool:
     """Only oneDNN's kernels, on processors with the instructions, beat float32."""
-    return uses_onednn() and "avx512_bf16" in flags()
+    return uses_onednn() and "avx512_bf16" in _allowed_flags()
 
 
 def is_slow_on_one_image() -> bool:
@@ -46,7 +55,7 @@ def is_slow_on_one_image() -> bool:
 
     The reference code that runs in their place takes hundreds of times as long.
     """
-    return uses_onednn() and "avx2" in flags() and "avx512f" not in flags()
+    return uses_onednn() and "avx2" in flags() and "avx512f" not in _allowed_flags()
 
 
 def avoid_slow_kernels() -> None:

@@ -45,6 +45,16 @@ def test_what_each_processor_gets(pretend, flags, switch, slow, bfloat16):
 
 
 @pytest.mark.parametrize(
+    ("limit", "slow", "bfloat16"),
+    [("AVX2", True, False), ("avx512_core", False, False), ("AVX512_CORE_BF16", False, True)],
+)
+def test_a_limit_on_onednns_instructions_counts(pretend, monkeypatch, limit, slow, bfloat16):
+    pretend(ZEN_4)
+    monkeypatch.setenv(processor.LIMIT, limit)
+    assert (processor.is_slow_on_one_image(), processor.has_fast_bfloat16()) == (slow, bfloat16)
+
+
+@pytest.mark.parametrize(
     ("flags", "switch", "expected"),
     [(ALDER_LAKE, None, "0"), (ZEN_3, "1", "1"), (ZEN_3, None, None), (ZEN_4, None, None)],
 )
