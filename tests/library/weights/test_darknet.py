@@ -2,7 +2,6 @@ import filecmp
 import json
 import math
 import re
-import tracemalloc
 
 import keras
 import numpy as np
@@ -14,22 +13,17 @@ import kdet
 from kdet.anchor_fit import HasAnchors
 from kdet.detectors.catalog import MODELS
 from kdet.networks.darknet.backbones import BACKBONES
-from kdet.networks.darknet.sections import DEFAULTS
 from kdet.weights.darknet_binary import layout
-from kdet.weights.darknet_cfg import Cfg, cfg_text, read_cfg
+from kdet.weights.darknet_cfg import read_cfg
 from kdet.weights.wordtree import read_tree, renamed_by_map
 from tests.helpers.commands import refusal, run
+from tests.helpers.darknet_files import CONV, NET, SMALL, random_files
 from tests.helpers.darknet_reference import official, run_darknet
 from tests.helpers.datasets import CLASS_NAMES, scenes, write, write_yolo
 from tests.helpers.support import as_numpy, iou, python, reference_installed
 from tests.helpers.timm_reference import random_timm
 
 pytestmark = pytest.mark.one_backend
-
-NET = "[net]\nwidth=64\nheight=32\n"
-CONV = "[convolutional]\nbatch_normalize=1\nfilters=8\nsize=3\nstride={}\npad=1\nactivation={}\n"
-HEAD = "[conv]\nfilters=14\nactivation=linear\n[yolo]\nclasses=2\nnum=2\nanchors=9,9, 20,14\n"
-SMALL = NET + CONV.format(2, "leaky") + HEAD
 
 OPENCV_SCRIPT = """
 import sys, cv2, numpy as np
@@ -41,24 +35,6 @@ np.save("found.npy", np.concatenate(net.forward(net.getUnconnectedOutLayersNames
 
 def noise(size):
     return np.random.default_rng(0).integers(0, 256, (*size, 3), dtype="uint8")
-
-
-def random_files(folder, text, header=(0, 2, 0, 0, 0)):
-    """A cfg, and random weights under which the picture still matters at the last layer."""
-    write(folder / "a.cfg", text)
-    cfg, rng = read_cfg(folder / "a.cfg"), np.random.default_rng(0)
-    with (folder / "a.weights").open("wb") as file:
-        np.int32(header).tofile(file)
-        for array in layout(cfg.sections, cfg.size):
-            values = rng.random(array.shape, "float32") - 0.5
-            if array.variable == "kernel":
-                inputs = math.prod(array.shape[-3:] if len(array.shape) > 2 else array.shape[1:])
-                residual = cfg.sections[array.section + 1]["type"] == "shortcut"
-                values *= (1 if residual else 4.7) / inputs**0.5
-            else:
-                values = values / 3 + (array.variable in ("gamma", "moving_variance"))
-            values.tofile(file)
-    return folder / "a.cfg", folder / "a.weights"
 
 
 def assert_close(ours, theirs):
@@ -210,73 +186,6 @@ def test_the_official_tree_and_map():
     renamed = renamed_by_map(tree, official("data/coco9k.map"), names)
     words = official("data/9k.names").read_text().splitlines()
     assert [words[renamed.names.index(name)] for name in ("dog", "zebra")] == ["dog", "zebra"]
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_parser_ignores_layout_and_reads_what_it_writes(seed, tmp_path):
-    rng = np.random.default_rng(seed)
-    preset = MODELS[rng.choice(["yolov1", "yolov2", "yolov3-spp"])]["small"]
-    sections = preset.design(BACKBONES[rng.choice(list(BACKBONES))](), int(rng.integers(1, 9)), 64)
-    sections = [{key: s[key] for key in ("type", *DEFAULTS[s["type"]])} for s in sections]
-    cfg = Cfg((64, 96), bool(seed % 2), sections)
-    lines = []
-    for line in cfg_text(cfg).splitlines():
-        lines.append(
-            line.replace("=", rng.choice(["=", " = ", "=\t"])) + rng.choice(["", " # note"])
-        )
-        lines.append(rng.choice(["", "; size=9", line.split("=")[0] + "=7" if "=" in line else ""]))
-    (tmp_path / "a.cfg").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    assert read_cfg(tmp_path / "a.cfg") == cfg
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (NET + "[sam]\nfrom=-1\n", r"line 4: unknown section \[sam\]"),
-        (SMALL + "new_coords=1", "line 18: new_coords=1 is not supported"),
-        (SMALL + "nms_kind=diounms", "line 18: nms_kind=diounms is not supported"),
-        (NET + "[conv]\ndilation=2\n" + HEAD, "line 5: dilation=2 is not supported"),
-        (NET + "[conv]\nnovelty=\n" + HEAD, "line 5: novelty= is not supported"),
-        (NET + "[conv]\nactivation=stair\n" + HEAD, "line 5: activation=stair is not supported"),
-        (NET + "[conv]\nstride=0\n" + HEAD, "line 5: stride=0 is out of range"),
-        (NET + "[conv]\n[route]\nlayers=-2\n" + HEAD, "line 6: layers=-2 is not an earlier layer"),
-        (SMALL.replace("classes=2", "classes=3"), r"line 14: layer 2 \[yolo\]: needs filters=16"),
-        (SMALL.replace("num=2", "num=2000000000"), "line 14: num=2000000000 needs"),
-        (SMALL.replace("width=64", "width=64000"), "line 1: height and width"),
-        (SMALL.replace("filters=8", "filters=1e99"), "line 6: filters=1e99"),
-        (NET + "[upsample]\nstride=8000\n" + HEAD, r"line 4: layer 0 \[upsample\]: the outputs"),
-        (NET + "[dropout]\n" * 1001, "more than 1000 layers"),
-        (NET + CONV.format(1, "leaky"), "not a detector"),
-        (NET + "[conv]\n[shortcut]\nfrom=-1,-1\n", "line 6: a shortcut from several"),
-        (HEAD, r"line 1: expected \[net\]"),
-    ],
-    ids=lambda value: value[-20:],
-)
-def test_bad_cfg_files_are_refused_with_the_line(text, message, tmp_path):
-    write(tmp_path / "a.cfg", text)
-    with pytest.raises(kdet.InputError, match=rf"a\.cfg.*{message}"):
-        read_cfg(tmp_path / "a.cfg")
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [(4, "longer than"), (-4, r"end inside layer 1 \[conv"), (-4 * 14 * 9, "end before layer 1")],
-)
-def test_weights_of_the_wrong_length_are_refused(change, message, tmp_path):
-    cfg, weights = random_files(tmp_path, SMALL)
-    weights.write_bytes((weights.read_bytes() + bytes(4))[: weights.stat().st_size + change])
-    with pytest.raises(kdet.InputError, match=rf"a\.weights: .*{message}"):
-        kdet.import_darknet(cfg, weights)
-
-
-def test_a_huge_claim_is_refused_before_anything_is_allocated(tmp_path):
-    cfg, weights = random_files(tmp_path, SMALL)
-    write(cfg, NET + "[conv]\nfilters=100000\n" * 3 + HEAD)  # 80 GB of weights
-    tracemalloc.start()
-    with pytest.raises(kdet.InputError, match="inside layer 0"):
-        kdet.import_darknet(cfg, weights)
-    assert tracemalloc.get_traced_memory()[1] < 20e6
-    tracemalloc.stop()
 
 
 def test_resizing_follows_the_cfg_and_the_option(tmp_path):
