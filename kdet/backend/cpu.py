@@ -52,7 +52,7 @@ def fused[T](function: Callable[[], T], *sizes: int | None) -> T:
 
 
 def gelu(x: Any) -> Any:
-    """The exact one. TensorFlow's own calls erfc, which takes ten times as long on a CPU."""
+    """The exact GELU. TensorFlow computes it with erfc, which is far slower on a CPU than erf."""
 
     def from_erf() -> Any:
         exact = keras.ops.cast(x, "float32")

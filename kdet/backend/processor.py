@@ -38,7 +38,7 @@ def uses_onednn() -> bool:
 
 
 def _allowed_flags() -> frozenset[str]:
-    """Less those that oneDNN is told not to use."""
+    """The `flags`, without the instruction sets that `LIMIT` forbids oneDNN to use."""
     limit = os.environ.get(LIMIT, "").upper()
     if limit.startswith("AVX2") or limit in ("SSE41", "AVX"):
         return flags() - {"avx512f", "avx512_bf16"}

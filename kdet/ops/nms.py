@@ -10,7 +10,7 @@ from kdet.ops.indexing import gather
 from kdet.ops.types import PADDING, Tensor
 
 LEAST_TILE, GREATEST_TILE = 256, 1024
-FEW_PAIRS = 16  # for each one that is kept; up to here, one sort is faster than two
+FEW_PAIRS = 16  # for each pair that is kept; so few are sorted in one step
 
 
 def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -62,7 +62,7 @@ def portable_function(model: Detector, thresholds: Thresholds, format: FormatMod
 
 
 def _outputs(best: dict[str, Any], rows: Any, report_threshold: float) -> tuple[tf.Tensor, ...]:
-    """Those `rows` of the shortlist. All columns share one lookup, which takes many operations."""
+    """The shortlist's `rows`. A lookup takes many operations, so all columns share one."""
     labels = tf.cast(best["labels"], tf.float32)
     table = tf.concat([best["boxes"], best["scores"][..., None], labels[..., None]], axis=-1)
     found = rows >= 0
@@ -110,7 +110,7 @@ def _rescaled(layer: layers.Rescaling, images: tf.Tensor) -> tf.Tensor:
 
 
 def _as_convolution(layer: layers.Dense, x: tf.Tensor, **_: Any) -> tf.Tensor:
-    """Between convolutions, so that a runtime can keep the maps in its own layout."""
+    """A dense layer on maps as a 1x1 convolution, so that a runtime need not reorder them."""
     # tf2onnx drops a bias of zeros, and then takes the next scalar sum for the bias and fails.
     if x.shape.rank != 4 or not tf.get_static_value(layer.bias.value).any():
         return type(layer).call(layer, x)

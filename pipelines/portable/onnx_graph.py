@@ -46,7 +46,7 @@ class Graph:
         return {name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1}
 
     def shapes(self, batch_size: int) -> dict[str, list[int]]:
-        """Those that follow from the input's, in the graph as it was read."""
+        """The tensors' shapes at this batch size, where known. Later changes are not seen."""
         model = copy.deepcopy(self.model)
         del model.graph.value_info[:]
         model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = batch_size
